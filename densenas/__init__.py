@@ -1,0 +1,1 @@
+"""Find which connections of a densely connected network are worth their cost."""

@@ -1,0 +1,33 @@
+"""The exceptions that densenas raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DenseNASError(Exception):
+    """A mistake that the user can mend. The message gives the cause and the fix.
+
+    >>> import densenas
+    >>> try:
+    ...     densenas.DeriveSettings(budget="a third")
+    ... except densenas.DenseNASError as error:
+    ...     print(error)
+    budget: 'a third' is not a budget. Give a share (33%), a count (200K) or a time (20ms).
+    """
+
+
+class Diverged(DenseNASError):
+    """The loss or the weights stopped being finite."""
+
+
+class Stopped(Exception):
+    """Work was stopped on request, and what it had done is saved."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or the first few if none is near."""
+    choices = list(known)
+    if nearest := get_close_matches(word, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    more = ", ..." if len(choices) > 16 else "."
+    return f"Choose from: {', '.join(choices[:16])}{more}" if choices else "There are none."

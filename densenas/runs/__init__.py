@@ -1,0 +1,1 @@
+"""Configuration, the run folder, the model file, and the stages over them."""

@@ -1,0 +1,1 @@
+"""DARTS, the rules that derive a genotype, repair, and control genotypes."""

@@ -1,0 +1,1 @@
+"""Junctions, the graph that they form, genotypes and their cost."""

@@ -1,0 +1,134 @@
+"""The one searchable primitive."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from densenas.errors import DenseNASError
+
+Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
+Layer = Conv | nn.Linear
+
+
+class Junction(nn.Module):
+    """A convolution or linear layer over several named sources, each of them one connection.
+
+    It computes `layer(steps(cat(sources, dim)))`, with each source's slice of the weight scaled
+    by k·softmax(α) for k sources. So equal α is exactly the dense layer.
+
+    Args:
+        sources: the width in channels of each source, in the order in which they are passed.
+        layer: an ungrouped convolution or a linear layer over all the sources' channels.
+        steps: channel-wise layers between the concatenation and `layer`, such as a norm and a
+            ReLU. A source's part of them counts in its cost and leaves with it.
+        dim: the sources' channel axis. The default is 1, or the last for a linear layer.
+        searched: if false, the junction has no α and keeps all its sources.
+
+    >>> import torch, densenas
+    >>> junction = densenas.Junction.conv2d({"input": 3, "layer1": 8}, 16)
+    >>> junction([torch.rand(1, 3, 9, 9), torch.rand(1, 8, 9, 9)]).shape
+    torch.Size([1, 16, 9, 9])
+    """
+
+    alpha: nn.Parameter | None
+
+    def __init__(
+        self,
+        sources: Mapping[str, int],
+        layer: Layer,
+        *,
+        steps: Sequence[nn.Module] = (),
+        dim: int | None = None,
+        searched: bool = True,
+    ) -> None:
+        super().__init__()
+        if not sources or min(sources.values()) < 1:
+            raise DenseNASError("A junction needs at least one source, each with channels.")
+        if getattr(layer, "groups", 1) != 1:
+            raise DenseNASError("A junction cannot hold a grouped convolution.")
+        self.sources = dict(sources)
+        self.channels = sum(sources.values())
+        flattens = isinstance(layer, nn.Linear) and len(steps) > 0
+        each, rest = divmod(layer.weight.shape[1], self.channels)
+        if rest or (each != 1 and not flattens):
+            raise DenseNASError(
+                f"The sources of a junction have {self.channels} channels, "
+                f"but its layer takes {layer.weight.shape[1]}."
+            )
+        self.widths = [width * each for width in sources.values()]
+        """How many of the layer's inputs each source fills."""
+        self.dim = dim if dim is not None else -1 if isinstance(layer, nn.Linear) else 1
+        self.steps = nn.Sequential(*steps)
+        self.layer = layer
+        alpha = layer.weight.new_empty(len(sources)).uniform_(-1e-3, 1e-3)
+        self.register_parameter("alpha", nn.Parameter(alpha) if searched else None)
+
+    @classmethod
+    def conv2d(
+        cls,
+        sources: Mapping[str, int],
+        out_channels: int,
+        kernel_size: int = 3,
+        *,
+        searched: bool = True,
+    ) -> Self:
+        """A 2-D convolution that keeps the size of its input."""
+        layer = nn.Conv2d(
+            sum(sources.values()), out_channels, kernel_size, padding=kernel_size // 2
+        )
+        return cls(sources, layer, searched=searched)
+
+    @property
+    def searched(self) -> bool:
+        return self.alpha is not None
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(self.layer.weight.shape[2:])
+
+    @property
+    def has_pointwise(self) -> bool:
+        """Whether the kernel has a centre tap, and more than that."""
+        return all(size % 2 for size in self.kernel) and any(size > 1 for size in self.kernel)
+
+    def shares(self) -> dict[str, float]:
+        """softmax(α) by source."""
+        if self.alpha is None:
+            return dict.fromkeys(self.sources, 1 / len(self.sources))
+        return dict(zip(self.sources, self.alpha.softmax(0).tolist(), strict=True))
+
+    def gated_weight(self) -> Tensor:
+        """The layer's weight with the gates folded in."""
+        weight = self.layer.weight
+        if self.alpha is None:
+            return weight
+        gates = len(self.sources) * self.alpha.softmax(0)
+        columns = torch.cat([g.expand(n) for g, n in zip(gates, self.widths, strict=True)])
+        return weight * columns.view(-1, *[1] * len(self.kernel))
+
+    def gather(self, sources: Sequence[Tensor]) -> Tensor:
+        """What the layer reads."""
+        return self.steps(torch.cat(list(sources), self.dim))
+
+    def forward(self, sources: Sequence[Tensor]) -> Tensor:
+        return apply_layer(self.layer, self.gather(sources), self.gated_weight(), self.layer.bias)
+
+    def extra_repr(self) -> str:
+        return f"sources={self.sources}, searched={self.searched}"
+
+
+def apply_layer(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Runs `layer` with other weights."""
+    if isinstance(layer, nn.Linear):
+        return nn.functional.linear(x, weight, bias)
+    return layer._conv_forward(x, weight, bias)
+
+
+def searched_junctions(model: nn.Module) -> dict[str, Junction]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Junction) and module.searched
+    }

@@ -1,0 +1,1 @@
+"""Turns the concatenations of an ordinary model into junctions."""

@@ -1,0 +1,1 @@
+"""Super-resolution: images, datasets, scoring and upscaling."""

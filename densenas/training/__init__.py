@@ -1,0 +1,1 @@
+"""Tasks, the training loop, optimisers, checkpoints and devices."""

@@ -1,0 +1,56 @@
+"""What the engine needs to know about a problem."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+Batch = Any
+"""Tensors, nested in tuples, lists and dicts, with one sample a row."""
+
+Part = Literal["weights", "alpha", "all"]
+"""A search trains weights and α on separate samples; retraining uses all of them."""
+
+
+class BaseTask(ABC):
+    """Supplies batches, a loss and metrics."""
+
+    metric: str
+    """The figure of `evaluate` by which models are compared."""
+
+    higher_is_better: bool
+
+    @abstractmethod
+    def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
+        """Endless batches, from number `start` on.
+
+        Batch n depends on `part`, `seed` and n alone, which is what lets a run resume exactly.
+        """
+
+    @abstractmethod
+    def inputs(self, batch: Batch) -> tuple[Any, ...]:
+        """The model's arguments."""
+
+    @abstractmethod
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        """The mean loss of what the model made of `inputs(batch)`."""
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module) -> dict[str, float]:
+        """Metrics on the validation samples. The model is in eval mode, with gradients off."""
+
+    @abstractmethod
+    def example(self) -> tuple[Any, ...]:
+        """Arguments at which multiply-adds are counted. Large ones can be on the meta device."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the data by its content, wherever it is kept."""
+
+    def batch_loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
+        return self.loss(model(*self.inputs(batch)), batch)
+
+    def merit(self, metrics: dict[str, float]) -> float:
+        """The deciding figure, signed so that more is better."""
+        return metrics[self.metric] if self.higher_is_better else -metrics[self.metric]

@@ -1,0 +1,1 @@
+"""The built-in search spaces. They install as `densenas.search_spaces`."""
