@@ -1,0 +1,68 @@
+"""Settings of the super-resolution task."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from densenas.settings import Settings
+
+MAX_BATCH_PIXELS = 2**24
+
+
+class DataSettings(Settings):
+    """Which images to train on, and how to cut them into batches.
+
+    >>> DataSettings(train="photos", patch=48).train[0].name
+    'photos'
+    """
+
+    train: tuple[Path, ...] = ()
+    """Folders of training images. With none, photographs that come with scikit-image are used."""
+
+    val: Path | None = None
+    """A folder of validation images. Without it, a few training images are held back."""
+
+    batch: int = Field(default=8, ge=1, le=4096)
+    """Patches in a batch."""
+
+    patch: int = Field(default=24, ge=4, le=2048)
+    """The side of a patch, in pixels."""
+
+    retrain_patch: int | None = Field(default=None, ge=4, le=2048)
+    """The side of a patch in retraining, where it differs."""
+
+    patch_of: Literal["small", "large"] = "small"
+    """The image on which the side of a patch is measured."""
+
+    generated: float = Field(default=0.0, ge=0, le=1)
+    """The share of training patches that come from generated dead-leaves images."""
+
+    cache: Path | None = None
+    """Where decoded images are kept. Without it: $DENSENAS_CACHE, or the user's cache folder."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_folder_will_do(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _batch_is_of_a_sane_size(self) -> "DataSettings":
+        side = max(self.patch, self.retrain_patch or 0)
+        if self.batch * side**2 > MAX_BATCH_PIXELS:
+            raise ValueError(
+                f"{self.batch} patches of {side}×{side} are more than {MAX_BATCH_PIXELS:,} pixels."
+                " Lower batch or patch."
+            )
+        return self
+
+
+class LossSettings(Settings):
+    """The loss (1 − β)·L1 + β·L∞, with L∞ taken for each image and averaged.
+
+    >>> LossSettings(beta=0.002).beta
+    0.002
+    """
+
+    beta: float = Field(default=0.0, ge=0, le=1)
+    """The weight of L∞. The CRDN paper tries 0.002 to 0.01."""
