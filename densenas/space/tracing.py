@@ -1,0 +1,85 @@
+"""A search space as a `torch.fx` graph whose junctions are leaves."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import fx, nn
+
+from densenas.errors import DenseNASError
+from densenas.space.junction import Junction
+
+_MUTATING_OPERATORS = {
+    operator.setitem,
+    operator.iadd,
+    operator.isub,
+    operator.imul,
+    operator.itruediv,
+}
+
+
+@contextmanager
+def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Puts `model` in a mode, and each of its modules back afterwards."""
+    before = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
+
+
+def trace(model: nn.Module) -> fx.GraphModule:
+    """The graph of `model`, over the same layers."""
+    if isinstance(model, fx.GraphModule):
+        return model
+    root = copy.copy(model)  # tracing stores constants on its root
+    try:
+        return fx.GraphModule(root, _graph(root), type(model).__name__)
+    except Exception as error:
+        raise DenseNASError(
+            f"{type(model).__name__} cannot be traced: {error}\n"
+            "Move that code into a submodule that holds no junction."
+        ) from error
+
+
+def mutates_input(node: fx.Node) -> bool:
+    """Whether `node` changes its first argument in place."""
+    if node.op == "call_module":
+        assert node.graph.owning_module is not None
+        layer = node.graph.owning_module.get_submodule(str(node.target))
+        return getattr(layer, "inplace", False) is True
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    by_name = str(name).endswith("_") and name not in ("and_", "or_", "is_", "not_")
+    return node.target in _MUTATING_OPERATORS or by_name or node.kwargs.get("inplace") is True
+
+
+def _graph(model: nn.Module) -> fx.Graph:
+    """Traces in both modes, since a graph would freeze anything that reads `self.training`."""
+    graphs = []
+    for training in (True, False):
+        with mode(model, training=training):
+            graphs.append(_Tracer().trace(copy.copy(model) if training else model))
+    if str(graphs[0]) != str(graphs[1]):
+        raise ValueError("its forward reads self.training.")
+    return graphs[1]
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if isinstance(m, Junction):
+            return True
+        if any(isinstance(child, Junction) for child in m.modules()):
+            return False
+        # A module with no junction that cannot be opened up runs as the Python that it is.
+        return super().is_leaf_module(m, module_qualified_name) or not _traceable(m)
+
+
+def _traceable(module: nn.Module) -> bool:
+    try:
+        _graph(copy.copy(module))
+    except Exception:
+        return False
+    return True

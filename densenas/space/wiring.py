@@ -1,0 +1,201 @@
+"""The graph behind a network: what reads what, what falls away, and what the rest costs."""
+
+import math
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import networkx as nx
+from torch import fx, nn
+
+from densenas.errors import DenseNASError, suggestion
+from densenas.space.cost import Cost, count_multi_adds
+from densenas.space.genotype import STATES, Genotype, State, States
+from densenas.space.junction import Junction
+from densenas.space.tracing import mutates_input, trace
+
+RESULT = "result"
+ALWAYS = 0
+
+
+class Wiring:
+    """The data flow of a model with junctions.
+
+    `flow` has a node for each node of the traced graph, one for each parameter outside the
+    searched junctions, and `RESULT`. An edge u → v says that v needs u; its key is the source's
+    name where it is a connection, and otherwise `ALWAYS`.
+    What has no path to `RESULT` falls away.
+
+    Args:
+        model: a search space or a relaxed model. It is shared, not copied.
+        example: the arguments at which multiply-adds are counted. Without, they count as zero.
+    """
+
+    def __init__(self, model: nn.Module, example: tuple[Any, ...] | None = None) -> None:
+        self.module = trace(model)
+        self._example = example
+        self.junctions: dict[str, Junction] = {}
+        """The searched junctions, in the order in which they run."""
+        self.nodes: dict[str, fx.Node] = {}
+        self.flow = nx.MultiDiGraph()
+        for node in self.module.graph.nodes:
+            self._add(node)
+        if not self.junctions:
+            raise DenseNASError(
+                f"{type(model).__name__} has no searched junction. "
+                "Build it with densenas.Junction, or pass it through densenas.relax."
+            )
+
+    def layer(self, node: fx.Node) -> nn.Module | None:
+        return self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def sources(self, name: str) -> dict[str, fx.Node]:
+        """The node behind each source of a searched junction."""
+        edges = self.flow.in_edges(self.nodes[name], keys=True)
+        nodes = {source: node for node, _, source in edges}
+        return {source: nodes[source] for source in self.junctions[name].sources}
+
+    def dense(self) -> Genotype:
+        return self.genotype(
+            {name: dict.fromkeys(j.sources, "full") for name, j in self.junctions.items()}
+        )
+
+    def genotype(self, junctions: Mapping[str, States]) -> Genotype:
+        """These states, checked, with the junctions that nothing reads marked as removed."""
+        self._check(junctions)
+        alive = self.alive(junctions)
+        result: dict[str, States] = {}
+        for name, junction in self.junctions.items():
+            read = self.nodes[name] in alive
+            result[name] = {s: junctions[name][s] if read else "cut" for s in junction.sources}
+            if read and set(result[name].values()) == {"cut"}:
+                raise DenseNASError(
+                    f"Every source of '{name}' is cut, but another layer reads it. Keep one."
+                )
+        return Genotype(result, wiring=self)
+
+    def shares(self) -> dict[str, dict[str, float]]:
+        return {name: junction.shares() for name, junction in self.junctions.items()}
+
+    def alive(self, junctions: Mapping[str, States]) -> set[Hashable]:
+        """The nodes of `flow` that the result still needs."""
+
+        def kept(_: Hashable, reader: Any, source: Any) -> bool:
+            return source == ALWAYS or junctions[reader.target][source] != "cut"
+
+        return nx.ancestors(nx.subgraph_view(self.flow, filter_edge=kept), RESULT)
+
+    def cost(self, genotype: Genotype) -> Cost:
+        alive = self.alive(genotype.junctions)
+        costs = [self.node_cost(node) for node in alive]
+        for name, states in genotype.junctions.items():
+            if self.nodes[name] in alive:
+                costs.append(self.junction_cost(name, states))
+        return sum(costs, Cost())
+
+    def node_cost(self, node: Hashable) -> Cost:
+        """What a node of `flow` costs while it is alive, apart from its connections."""
+        if not isinstance(node, fx.Node):
+            return Cost(params=self.flow.nodes[node].get("params", 0))
+        if node.op == "call_module" and node.target in self.junctions:
+            bias = self.junctions[str(node.target)].layer.bias
+            return Cost(params=0 if bias is None else bias.numel())
+        return Cost(multi_adds=self._multi_adds.get(node.name, 0))
+
+    def junction_cost(self, name: str, states: States) -> Cost:
+        return sum((self._connection_costs[name, s][state] for s, state in states.items()), Cost())
+
+    @cached_property
+    def _multi_adds(self) -> dict[str, int]:
+        return {} if self._example is None else count_multi_adds(self.module, self._example)
+
+    @cached_property
+    def _connection_costs(self) -> dict[tuple[str, str], dict[State, Cost]]:
+        costs: dict[tuple[str, str], dict[State, Cost]] = {}
+        for name, junction in self.junctions.items():
+            weight, taps = junction.layer.weight, math.prod(junction.kernel)
+            positions = self._multi_adds.get(self.nodes[name].name, 0) // weight.numel()
+            per_channel = sum(p.numel() for p in junction.steps.parameters()) // junction.channels
+            for (source, channels), width in zip(
+                junction.sources.items(), junction.widths, strict=True
+            ):
+                tap, steps = len(weight) * width, per_channel * channels
+                costs[name, source] = {
+                    "full": Cost(taps * tap + steps, taps * tap * positions),
+                    "pointwise": Cost(tap + steps, tap * positions),
+                    "cut": Cost(),
+                }
+        return costs
+
+    def _add(self, node: fx.Node) -> None:
+        self.flow.add_node(node)
+        layer = self.layer(node)
+        if isinstance(layer, Junction) and layer.searched:
+            self._add_junction(node, layer)
+            return
+        for needed in node.all_input_nodes:
+            self._needs(node, needed)
+        held = [] if layer is None else list(layer.parameters())
+        if node.op == "get_attr":
+            held = [attrgetter(str(node.target))(self.module)]
+        for parameter in held:
+            if isinstance(parameter, nn.Parameter):
+                # A node of its own, so that a shared parameter is counted once.
+                self.flow.add_node(id(parameter), params=parameter.numel())
+                self._needs(node, id(parameter))
+        if mutates_input(node) and node.all_input_nodes:
+            self._needs(node.all_input_nodes[0] if node.users else RESULT, node)
+        elif node.op in ("placeholder", "output") or (layer is None and not node.users):
+            self._needs(RESULT, node)  # a call whose value nothing reads is there to check
+
+    def _add_junction(self, node: fx.Node, junction: Junction) -> None:
+        name, sources = str(node.target), junction_inputs(node)
+        if name in self.junctions:
+            raise DenseNASError(f"The junction '{name}' is called twice. Give each call its own.")
+        if len(sources) != len(junction.sources):
+            raise DenseNASError(
+                f"The junction '{name}' has {len(junction.sources)} sources, "
+                f"but is called with {len(sources)}."
+            )
+        self.junctions[name], self.nodes[name] = junction, node
+        for source, needed in zip(junction.sources, sources, strict=True):
+            self.flow.add_edge(needed, node, key=source)
+
+    def _needs(self, reader: Hashable, needed: Hashable) -> None:
+        self.flow.add_edge(needed, reader, key=ALWAYS)
+
+    def _check(self, junctions: Mapping[str, States]) -> None:
+        _same_names("junction", junctions, self.junctions)
+        for name, junction in self.junctions.items():
+            _same_names(f"source of '{name}' named", junctions[name], junction.sources)
+            for source, state in junctions[name].items():
+                if state not in STATES:
+                    raise DenseNASError(f"{state!r} is no state. {suggestion(str(state), STATES)}")
+                if state == "pointwise" and not junction.has_pointwise:
+                    raise DenseNASError(
+                        f"'{source}' of '{name}' cannot be pointwise: that needs an odd kernel "
+                        "above 1. Make it full or cut."
+                    )
+
+
+def junction_inputs(node: fx.Node) -> list[fx.Node]:
+    sources = node.args[0] if node.args else node.kwargs["sources"]
+    if not isinstance(sources, list | tuple):
+        raise DenseNASError(f"Call the junction '{node.target}' with a list of its sources.")
+    return list(sources)  # type: ignore[arg-type]
+
+
+def _same_names(what: str, given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in known:
+            raise DenseNASError(
+                f"The genotype does not fit this network, which has no {what} '{name}'. "
+                f"{suggestion(name, known)}"
+            )
+    for name in known:
+        if name not in given:
+            raise DenseNASError(
+                f"The genotype does not fit this network: it lacks the {what} '{name}'. "
+                "Use the space and options that it was made for."
+            )
