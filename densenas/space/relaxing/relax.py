@@ -1,0 +1,144 @@
+"""The way in for a model that was written without junctions."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from densenas.errors import DenseNASError, suggestion
+from densenas.space.junction import Junction, searched_junctions
+from densenas.space.relaxing import checking
+from densenas.space.relaxing.example import Example
+from densenas.space.relaxing.merging import MODE
+from densenas.space.relaxing.rewriting import insert_junctions
+from densenas.space.relaxing.runtime import Mode
+from densenas.space.relaxing.sites import find_sites
+from densenas.space.relaxing.subject import Subject, describe, fixed_randomness
+from densenas.space.relaxing.trace import Trace, ancestors
+from densenas.space.relaxing.tracing import Tracing, weight_uses
+
+
+def relax(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+) -> nn.Module:
+    """A copy of `model` in which every layer that reads a concatenation is a junction.
+
+    The copy computes what `model` does, in both modes and at other sizes. Layers that cannot be
+    junctions stay as they are, and `skipped` gives the reasons.
+
+    Args:
+        model: any module, trained or not. It is left untouched.
+        example_input: a tensor, a tuple of positional arguments or a dict of keyword arguments.
+            A small one is quickest.
+        include: if given, only these layers. A name is a module's path, and covers all inside
+            it; `*` and `?` are wildcards.
+        exclude: not these layers.
+
+    >>> import torch, densenas
+    >>> class Block(torch.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.grow = torch.nn.Conv2d(3, 8, 3, padding=1)
+    ...         self.fuse = torch.nn.Conv2d(11, 3, 1)
+    ...     def forward(self, image):
+    ...         return self.fuse(torch.cat([image, self.grow(image).relu()], 1))
+    >>> supernet = relax(Block(), torch.rand(1, 3, 8, 8))
+    >>> supernet.fuse.sources
+    {'image': 3, 'grow': 8}
+    """
+    if not isinstance(model, nn.Module):
+        raise DenseNASError(f"relax takes a torch.nn.Module, not a {type(model).__name__}.")
+    example = Example.of(example_input)
+    example.by_name(model)
+    included, excluded = _matcher(model, include, empty=True), _matcher(model, exclude, empty=False)
+    with torch.inference_mode(False), fixed_randomness(model):
+        return _relax(
+            Subject(model), example, excluded, lambda name: included(name) and not excluded(name)
+        )
+
+
+def skipped(relaxed: nn.Module) -> dict[str, str]:
+    """What `relax` left as it was, by name, with the reason."""
+    return dict(getattr(relaxed, "meta", {}).get("skipped", {}))
+
+
+def _relax(
+    subject: Subject,
+    example: Example,
+    excluded: Callable[[str], bool],
+    chosen: Callable[[str], bool],
+) -> fx.GraphModule:
+    model = subject.model
+    try:
+        expected = checking.run(model, example, training=False)
+    except Exception as error:
+        raise DenseNASError(
+            f"The model does not run on the example input: {describe(error)}. "
+            "Give an input of the shape, type and device that it takes."
+        ) from error
+    tracing = Tracing(subject, example, excluded, chosen)
+    graph, traces = tracing.run()
+
+    relaxed, uses = _graph_module(model, graph, traces), weight_uses(traces)
+    sites, obstacles = find_sites(graph, model, uses)
+    sites = [site for site in sites if chosen(site.name)]
+    left = tracing.skipped | {k: v for k, v in obstacles.items() if k not in tracing.skipped}
+    relaxed.meta["skipped"] = left
+    if not sites and not searched_junctions(model):
+        raise _nothing_to_search(left)
+    insert_junctions(relaxed, sites, uses)
+    for node in graph.nodes:
+        node.meta.clear()
+
+    checking.check(relaxed, example, expected, training=False)
+    checking.check_elsewhere(relaxed, model, example)
+    for site in sites:
+        junction = relaxed.get_submodule(site.name)
+        assert isinstance(junction, Junction)
+        junction.alpha = nn.Parameter(junction.layer.weight.new_zeros(len(junction.sources)))
+    return relaxed
+
+
+def _graph_module(model: nn.Module, graph: fx.Graph, traces: list[Trace]) -> fx.GraphModule:
+    modules = dict(model.named_modules())
+    known: dict[str, Any] = modules | dict(model.named_parameters()) | dict(model.named_buffers())
+    for trace in reversed(traces):
+        known |= {name: tensor.detach().clone() for name, tensor in trace.constants.items()}
+    relaxed = fx.GraphModule(known | {MODE: Mode()}, graph, type(model).__name__)
+    for path, module in relaxed.named_modules():
+        module.training = modules.get(path, model).training
+    return relaxed
+
+
+def _matcher(model: nn.Module, names: Iterable[str], *, empty: bool) -> Callable[[str], bool]:
+    """Tells whether a path lies in one of `names`. With no names, the answer is `empty`."""
+    patterns = [names] if isinstance(names, str) else list(names)
+    paths = [path for path, _ in model.named_modules() if path]
+    matched = set()
+    for pattern in patterns:
+        if not (found := [path for path in paths if fnmatchcase(path, pattern)]):
+            raise DenseNASError(
+                f"The model has no module '{pattern}'. {suggestion(pattern, paths)}"
+            )
+        matched.update(found)
+    return lambda path: not matched.isdisjoint(ancestors(path)) if patterns else empty
+
+
+def _nothing_to_search(left: dict[str, str]) -> DenseNASError:
+    if not left:
+        return DenseNASError(
+            "The model has nothing to search: no convolution or linear layer reads a "
+            "concatenation of channels. Join inputs with torch.cat, or check include and exclude."
+        )
+    name, reason = next(iter(left.items()))
+    more = f", and so were {len(left) - 1} more" if len(left) > 1 else ""
+    return DenseNASError(
+        f"The model has nothing to search: '{name}' was left alone because {reason}{more}. "
+        "A junction needs a plain convolution or linear layer that reads a concatenation."
+    )

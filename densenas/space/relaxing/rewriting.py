@@ -1,0 +1,145 @@
+"""Replaces the layer at each site with a junction."""
+
+import copy
+import operator
+from collections import Counter
+
+import torch
+from torch import fx, nn
+
+from densenas.space.junction import Junction
+from densenas.space.relaxing import runtime
+from densenas.space.relaxing.naming import source_names
+from densenas.space.relaxing.sites import Site, concatenated, concatenation_axis
+from densenas.space.relaxing.steps import Step
+
+
+def insert_junctions(relaxed: fx.GraphModule, sites: list[Site], uses: Counter[int]) -> None:
+    """The junctions have no α yet, so they compute exactly what the layers did."""
+    rewriter = _Rewriter(relaxed, uses)
+    # All are planned on the untouched graph, since sites share concatenations and steps.
+    plans = [(site, *rewriter.plan(site)) for site in sites]
+    for plan in plans:
+        rewriter.insert(*plan)
+    rewriter.erase_unread({step.node for site in sites for step in site.steps})
+    relaxed.delete_all_unused_submodules()
+    relaxed.recompile()
+
+
+class _Rewriter:
+    def __init__(self, relaxed: fx.GraphModule, uses: Counter[int]) -> None:
+        self.relaxed, self.graph, self.uses = relaxed, relaxed.graph, uses
+        self.position = {node: index for index, node in enumerate(self.graph.nodes)}
+        self.writers: dict[fx.Node, list[fx.Node]] = {}
+        for node in self.graph.nodes:
+            for memory in node.meta.get("writes", ()):
+                self.writers.setdefault(memory, []).append(node)
+
+    def plan(self, site: Site) -> tuple[list[fx.Node], dict[str, int], fx.Node | None, list[Step]]:
+        """The sources, their widths by name, the node to slice in their place, the steps."""
+        staying = [i + 1 for i in range(len(site.steps)) if not self._can_move(site, i)]
+        first = max(staying, default=0)
+        chain = [site.cat, *(step.node for step in site.steps), site.reader]
+        if any(self._is_disturbed(node, site.reader, chain) for node in chain[first:-1]):
+            first = len(site.steps)
+            staying.append(first)
+        sources = self._sources(site.cat, site, chain)
+        nodes = [node for node, _ in sources]
+        names = source_names(nodes, self.relaxed)
+        # After a flatten, one channel is several features.
+        each = chain[first].meta["call"].shape[site.axis] // sum(width for _, width in sources)
+        widths = {name: width * each for name, (_, width) in zip(names, sources, strict=True)}
+        return nodes, widths, chain[first] if staying else None, site.steps[first:]
+
+    def insert(
+        self,
+        site: Site,
+        sources: list[fx.Node],
+        widths: dict[str, int],
+        sliced: fx.Node | None,
+        steps: list[Step],
+    ) -> None:
+        layer = self.relaxed.get_submodule(site.name)
+        modules = [module for step in steps for module in _modules(step, layer.training)]
+        rank = len((sliced or site.cat).meta["call"].shape)
+        dim = -1 if isinstance(layer, nn.Linear) and site.axis == rank - 1 else site.axis
+        junction = Junction(widths, layer, steps=modules, dim=dim, searched=False)  # type: ignore[arg-type]
+        junction.training = junction.steps.training = layer.training
+        self.relaxed.set_submodule(site.name, junction)
+        if sliced:
+            with self.graph.inserting_before(site.reader):
+                parts = self.graph.call_function(torch.split, (sliced, [*widths.values()], dim))
+                parts.meta["reads"] = site.reader.meta["reads"]
+                sources = [
+                    self.graph.call_function(operator.getitem, (parts, index))
+                    for index in range(len(widths))
+                ]
+        elif steps:
+            # Where its last step was, so that dropout draws its random numbers in turn.
+            steps[-1].node.append(site.reader)
+        site.reader.args, site.reader.kwargs = (sources,), {}
+        site.reader.meta["reads"] = (parts if sliced else site.cat).meta["reads"]
+
+    def erase_unread(self, steps: set[fx.Node]) -> None:
+        """Layers whose output the original ignored stay: they may draw random numbers."""
+        read_later: set[fx.Node] = set()
+        for node in reversed(self.graph.nodes):
+            if node in steps:
+                needed = bool(node.meta["writes"] & read_later)
+            else:
+                needed = bool(node.meta.get("writes")) or _has_effects(node)
+            if node.users or needed:
+                read_later |= node.meta.get("reads", set())
+            else:
+                self.graph.erase_node(node)
+
+    def _can_move(self, site: Site, index: int) -> bool:
+        step = site.steps[index]
+        if step.modules is None or not step.private:
+            return step.modules is not None
+        if step.node.op == "call_module":
+            module = self.relaxed.get_submodule(str(step.node.target))
+            vectors = [t for t in (*module.parameters(), *module.buffers()) if t.ndim]
+            if any(self.uses[id(vector)] > 1 for vector in vectors):
+                return False
+        chain = {later.node for later in site.steps[index:]} | {site.reader}
+        return all(
+            _serves_only(user, chain) for node in chain - {site.reader} for user in node.users
+        )
+
+    def _sources(self, cat: fx.Node, site: Site, chain: list[fx.Node]) -> list[tuple[fx.Node, int]]:
+        sources = []
+        for node, shape in zip(concatenated(cat), cat.meta["call"].input_shapes, strict=True):
+            nested = concatenation_axis(node) == site.axis
+            if nested and not self._is_disturbed(node, site.reader, chain):
+                sources += self._sources(node, site, chain)
+            elif len(shape) > site.axis and shape[site.axis]:
+                sources.append((node, shape[site.axis]))
+        return sources
+
+    def _is_disturbed(self, node: fx.Node, until: fx.Node, chain: list[fx.Node]) -> bool:
+        """Whether something off the chain overwrites `node` or its inputs before `until`."""
+        return any(
+            self.position[node] < self.position[writer] < self.position[until]
+            for memory in (node, *node.meta["reads"])
+            for writer in self.writers.get(memory, ())
+            if writer not in chain
+        )
+
+
+def _modules(step: Step, training: bool) -> list[nn.Module]:
+    modules = copy.deepcopy(step.modules or [])
+    return modules if step.node.op == "call_module" else [m.train(training) for m in modules]
+
+
+def _serves_only(node: fx.Node, chain: set[fx.Node]) -> bool:
+    """Whether `node` is on the chain, or is a size that only the chain reads."""
+    is_number = "call" in node.meta and node.meta["call"].shape is None and not _has_effects(node)
+    return node in chain or (is_number and all(_serves_only(user, chain) for user in node.users))
+
+
+def _has_effects(node: fx.Node) -> bool:
+    if node.op in ("placeholder", "output") or node.target is runtime.when:
+        return node.target is not runtime.when or getattr(node.args[1], "op", "") == "get_attr"
+    is_random = "rand" in str(node.target) or "dropout" in str(node.target)
+    return "call" in node.meta and (node.op == "call_module" or is_random)

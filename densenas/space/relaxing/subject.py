@@ -1,0 +1,164 @@
+"""A private copy of the user's model, to run and trace as often as needed."""
+
+import copy
+import inspect
+import random
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from densenas.errors import DenseNASError
+from densenas.space.relaxing import frames
+from densenas.space.relaxing.example import Example
+from densenas.space.relaxing.live import live_casts
+from densenas.space.relaxing.recorder import Recorder
+from densenas.space.relaxing.tape import Tape
+from densenas.space.relaxing.trace import Decision, Trace, flatten
+
+
+class Subject:
+    def __init__(self, original: nn.Module) -> None:
+        self.model = _copy(original)
+        self.casting: dict[int, dict[str, Any]] = {}
+
+    def trace(self, example: Example, opened: Collection[str], *, training: bool) -> Trace:
+        """One run. If it fails, the trace has no calls and says where among its problems."""
+        trace = self._trace(example, opened, training)
+        if trace.casting.keys() - self.casting.keys():
+            self.casting |= trace.casting
+            return self.trace(example, opened, training=training)
+        return trace
+
+    def _trace(self, example: Example, opened: Collection[str], training: bool) -> Trace:
+        trace = Trace(training)
+        tape = Tape(self.model, trace)
+        recorder = Recorder(tape, opened)
+        example = self._bind_inputs(example, tape)
+        with rehearsal(self.model, training):
+            try:
+                with live_casts(self.casting.values()), recorder.watching(self.model):
+                    output = self.model(*example.args, **example.kwargs)
+                tape.add("output", "output", (output,))
+            except Exception as error:  # The model's own code may raise anything.
+                scope = next(path for path in reversed(tape.running) if path in opened)
+                trace.problems = {scope: f"raises {describe(error)}"}
+                trace.calls.clear()
+        return trace
+
+    def _bind_inputs(self, example: Example, tape: Tape) -> Example:
+        example = example.map(lambda tensor: tensor.detach().clone())
+        tape.inputs = example.tensors
+        named = example.by_name(self.model)
+        calls = [tape.add("placeholder", name, default) for name, (_, default) in named.items()]
+        for call, (name, (value, _)) in zip(calls, named.items(), strict=True):
+            tape.bind(value, call)
+            call.where = f"the argument '{name}'"
+            if not flatten(value, Tensor):
+                tape.decide(tape.live(value, call), Decision.PIN, call.where)
+            elif isinstance(value, list | tuple | dict):
+                length = tape.live(len(value), tape.add("call_function", len, (call,)))
+                tape.decide(length, Decision.PIN, call.where)
+        return example
+
+
+@contextmanager
+def rehearsal(model: nn.Module, training: bool) -> Iterator[None]:
+    """Within it, `model` is in that mode, draws fixed random numbers and keeps no change."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [(m, n, b, b.clone()) for m in modes for n, b in m.named_buffers(recurse=False)]
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        # Rather than no_grad, which would hide where the model itself uses it.
+        for parameter in learning:
+            parameter.requires_grad_(False)
+        with fixed_randomness(model), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            model.train(training)
+            yield
+    finally:
+        for parameter in learning:
+            parameter.requires_grad_(True)
+        for module, mode in modes.items():
+            module.training = mode
+        for module, name, buffer, before in buffers:
+            setattr(module, name, buffer.copy_(before))
+
+
+@contextmanager
+def fixed_randomness(model: nn.Module) -> Iterator[None]:
+    gpus = sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(0)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(0)
+            random.seed(0)
+            np.random.seed(0)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def describe(error: Exception) -> str:
+    """The error in a line, with the place in the user's code that it came from."""
+    where, traceback = "", error.__traceback__
+    while traceback:
+        if not frames.is_library(traceback.tb_frame):
+            where = f" ({frames.location(traceback.tb_frame, traceback.tb_lineno)})"
+        traceback = traceback.tb_next
+    message = (str(error).strip().splitlines() or [""])[0][:160]
+    return f"{type(error).__name__}: {message}".rstrip(": .") + where
+
+
+def _copy(original: nn.Module) -> nn.Module:
+    for path, module in original.named_modules():
+        name = f"'{path}'" if path else "The model"
+        if isinstance(module, torch.jit.ScriptModule):
+            raise DenseNASError(f"{name} is TorchScript. Pass the module that it was made from.")
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise DenseNASError(f"{name} is a lazy module with no weights yet. Run the model once.")
+    held = [value for module in original.modules() for value in vars(module).values()]
+    # deepcopy refuses tensors with a history, which the older weight_norm leaves behind.
+    memo = {
+        id(tensor): tensor.detach().clone() for tensor in flatten(held, Tensor) if tensor.grad_fn
+    }
+    try:
+        model = copy.deepcopy(original, memo)
+    except Exception as error:
+        raise DenseNASError(
+            f"The model cannot be copied: {describe(error)}. Make copy.deepcopy(model) work."
+        ) from error
+    for function in filter(inspect.isfunction, held):
+        if any(cell.cell_contents is original for cell in function.__closure__ or ()):
+            raise DenseNASError(
+                f"A copy of the model would still use the original, through {function.__qualname__}"
+                ". Make that a method."
+            )
+    for module in model.modules():
+        if module._forward_pre_hooks and isinstance(vars(module).get("weight"), Tensor):
+            module.register_forward_hook(_forget_history)
+    _keep_frozen_modes(model)
+    return model
+
+
+def _forget_history(module: nn.Module, *_: Any) -> None:
+    vars(module)["weight"] = vars(module)["weight"].detach()
+
+
+def _keep_frozen_modes(model: nn.Module) -> None:
+    """A model's own `train` may hold layers in eval mode. A graph has lost it, so they must."""
+    with rehearsal(model, training=True):
+        frozen = [module for module in model.modules() if not module.training]
+    for module in frozen:
+        vars(module)["train"] = partial(_stay_in_eval, module)
+
+
+def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(module, False)

@@ -1,0 +1,81 @@
+"""The record of one run of a model."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+
+class Decision(Enum):
+    """A way in which Python code came to depend on a size."""
+
+    BRANCH = auto()  # if, while, and, min, ...
+    CHECK = auto()  # a branch that only raises
+    PIN = auto()  # the number itself was read, as by range
+
+
+@dataclass(eq=False)
+class Call:
+    """One operation, in the terms of a `torch.fx` node. Its arguments name earlier calls."""
+
+    op: str
+    target: Any
+    args: tuple = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    scope: str = ""
+    """The path of the module whose `forward` made the call."""
+    where: str = ""
+    """The file and line."""
+    shape: tuple[int, ...] | None = None
+    reads: frozenset["Call"] = frozenset()
+    writes: frozenset["Call"] = frozenset()
+    """The memory that it reads and changes, named by the calls that allocated it."""
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    decision: Decision | None = None
+    outcome: Any = None
+
+
+@dataclass
+class Trace:
+    training: bool
+    calls: list[Call] = field(default_factory=list)
+    constants: dict[str, Any] = field(default_factory=dict)
+    """Tensors that are neither parameters nor buffers, by the name that `get_attr` gives them."""
+    uses: Counter[int] = field(default_factory=Counter)
+    """How many operations used each parameter and buffer, by id, inside leaves too."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why a module's `forward` cannot be written as a graph, by path."""
+    concatenating: set[str] = field(default_factory=set)
+    """The modules inside leaves, and the leaves, that concatenate."""
+    leaking: set[str] = field(default_factory=set)
+    """The leaves that hand on a result in some other way than by returning it."""
+    casting: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The globals of code that cast a size, by id."""
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to all that its tuples, lists, dicts and slices hold."""
+    if isinstance(value, tuple | list):
+        items = [map_nested(function, item) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, dict):
+        return {key: map_nested(function, item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_nested(function, (value.start, value.stop, value.step)))
+    return function(value)
+
+
+def flatten(value: Any, kind: Any = object) -> list:
+    """Everything of type `kind` that `value` holds."""
+    found: list = []
+    map_nested(found.append, value)
+    return [item for item in found if isinstance(item, kind)]
+
+
+def ancestors(path: str) -> list[str]:
+    """The paths of a module and of those around it, from the root's empty one."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
