@@ -24,7 +24,7 @@ class Photograph:
     def read(self, scale: int) -> Pair:
         pixels = read_rgb(self.path)
         height, width = (round(side * self.zoom) for side in pixels.shape[:2])
-        pair = pair_of(self.name, resize(pixels, height, width), scale)
+        pair = pair_of(f"{self.name} at {self.zoom:.0%}", resize(pixels, height, width), scale)
         return replace(pair, digest=digest(pixels))
 
 

@@ -93,7 +93,7 @@ def _open(path: Path) -> pyvips.Image:
         with BmpImagePlugin.BmpImageFile(path) as bitmap:
             _check_header(path, *bitmap.size, frames=1)
             mode = {"1": "L", "P": "RGB"}.get(bitmap.mode, bitmap.mode)
-            return _to_vips(np.atleast_3d(bitmap.convert(mode)))
+            return _to_vips(np.atleast_3d(np.asarray(bitmap.convert(mode))))
     # Through a source, libvips neither takes brackets in the name for options nor caches by name.
     source = pyvips.Source.new_from_file(os.fsencode(path))
     image = pyvips.Image.new_from_source(source, "", fail_on="error")
