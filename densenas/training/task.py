@@ -4,7 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from densenas.space.tracing import mode
 
 Batch = Any
 """Tensors, nested in tuples, lists and dicts, with one sample a row."""
@@ -54,3 +58,13 @@ class BaseTask(ABC):
     def merit(self, metrics: dict[str, float]) -> float:
         """The deciding figure, signed so that more is better."""
         return metrics[self.metric] if self.higher_is_better else -metrics[self.metric]
+
+
+def batch_size(batch: Batch) -> int:
+    return next(len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim)
+
+
+def validate(model: nn.Module, task: BaseTask) -> dict[str, float]:
+    """The task's metrics for `model` on the validation samples."""
+    with mode(model, training=False), torch.no_grad():
+        return task.evaluate(model)

@@ -1,0 +1,1 @@
+"""Shipping a network: ONNX export and measured latency."""

@@ -1,0 +1,77 @@
+"""Several processes under torchrun. With one process, each function here does nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from densenas.training.devices import pick_device
+from densenas.training.task import Batch, batch_size
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Joins the process group that torchrun has set up, if it has."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(pick_device("cuda"))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def shard(batch: Batch) -> tuple[Batch, float]:
+    """This rank's samples, and the factor on their loss that makes the ranks' mean the batch's."""
+    ranks = world_size()
+    if ranks == 1:
+        return batch, 1.0
+    size = batch_size(batch)
+    count = len(range(rank(), size, ranks))
+    # A rank with no sample still takes part in the reductions, with no weight.
+    rows = slice(rank(), None, ranks) if count else slice(None)
+
+    def mine(tensor: Tensor) -> Tensor:
+        return tensor[rows] if tensor.ndim and len(tensor) == size else tensor
+
+    return tree_map_only(Tensor, mine, batch), count * ranks / size
+
+
+def mean(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor's mean over the ranks, in one exchange."""
+    if world_size() == 1 or not tensors:
+        return list(tensors)
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(flat)
+    parts = flat.div_(world_size()).split([tensor.numel() for tensor in tensors])
+    return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
+
+
+def anyone(flag: bool) -> bool:
+    if world_size() == 1:
+        return flag
+    votes = torch.tensor([int(flag)])
+    dist.all_reduce(votes)
+    return bool(votes)
+
+
+def copy_first(tensors: Sequence[Tensor]) -> None:
+    """Overwrites `tensors` with rank 0's."""
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), 0)

@@ -1,0 +1,76 @@
+"""One step of the weights: forward, backward, the mean over ranks, and the optimisers."""
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densenas.errors import DenseNASError
+from densenas.space.junction import searched_junctions
+from densenas.training import ranks
+from densenas.training.devices import Placement
+from densenas.training.optimizers import make_optimizers
+from densenas.training.settings import TrainSettings
+from densenas.training.task import BaseTask, Batch
+
+COMPILE_FROM_STEPS = 10_000
+
+
+class Stepper:
+    """Trains every parameter of `model` that wants a gradient, apart from α."""
+
+    def __init__(self, model: nn.Module, task: BaseTask, settings: TrainSettings) -> None:
+        self.model, self.task = model, task
+        self.place = Placement(model, task)
+        self.alphas = [j.alpha for j in searched_junctions(model).values() if j.alpha is not None]
+        held_out = {id(alpha) for alpha in self.alphas}
+        self.weights = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and id(parameter) not in held_out
+        }
+        if not self.weights:
+            raise DenseNASError("Every weight is frozen. Call model.requires_grad_() first.")
+        self.optimizers = make_optimizers(settings.optimizer, list(self.weights.values()))
+        cuda = self.place.device.type == "cuda"
+        self._mixed = settings.precision == "bfloat16" or (
+            settings.precision == "auto" and cuda and torch.cuda.is_bf16_supported(False)
+        )
+        worth_compiling = cuda and settings.steps >= COMPILE_FROM_STEPS and find_spec("triton")
+        self._compiles = bool(worth_compiling if settings.compile == "auto" else settings.compile)
+        self._forward = self.compiled(model)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Small convolutions are bound by launches, which this mode's CUDA graphs remove.
+        return torch.compile(function, mode="reduce-overhead") if self._compiles else function
+
+    def loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
+        """This rank's part of the loss: the mean over ranks is the loss of `batch`."""
+        mine, factor = ranks.shard(batch)
+        with torch.autocast(self.place.device.type, torch.bfloat16, enabled=self._mixed):
+            loss = self.task.batch_loss(forward, self.place(mine))
+        if loss.ndim:
+            raise DenseNASError(f"The loss must be one number, not of shape {tuple(loss.shape)}.")
+        return loss if factor == 1 else loss * factor
+
+    def __call__(self, batch: Batch, rate: float) -> Tensor:
+        """Takes a step, and returns the loss without waiting for the device."""
+        weights = list(self.weights.values())
+        loss = self.loss(self._forward, batch)
+        *grads, mean_loss = ranks.mean([*gradients(loss, weights), loss.detach()])
+        for weight, grad in zip(weights, grads, strict=True):
+            # Fused Adam walks a weight and its gradient in memory order.
+            same_order = grad.stride() == weight.stride()
+            weight.grad = grad if same_order else torch.empty_like(weight).copy_(grad)
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        return mean_loss
+
+
+def gradients(loss: Tensor, of: Sequence[Tensor], *, create_graph: bool = False) -> list[Tensor]:
+    """Zero for whatever the loss does not depend on."""
+    return list(torch.autograd.grad(loss, of, create_graph=create_graph, materialize_grads=True))
