@@ -1,0 +1,72 @@
+"""Groups a genotype's junctions into blocks, by their names alone."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from densenas.errors import DenseNASError, suggestion
+from densenas.space.genotype import Genotype
+
+WHOLE_NETWORK = "network"
+"""The name of the block of junctions that share no module but the model itself."""
+
+
+def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
+    """The junctions of each block, by the path of its module, in the order in which blocks end."""
+    held = Counter(module for name in genotype.junctions for module in ancestors(name))
+    homes = {
+        name: next((module for module in ancestors(name) if held[module] > 1), parent(name))
+        for name in genotype.junctions
+    }
+    modules = set(homes.values())
+    blocks: dict[str, list[str]] = {}
+    for name, sources in genotype.junctions.items():
+        home = _read_block(sources, modules) or homes[name]
+        blocks[home] = [*blocks.pop(home, []), name]
+    return blocks
+
+
+def title(module: str) -> str:
+    return module or WHOLE_NETWORK
+
+
+def find_block(wanted: str | int, modules: Iterable[str]) -> str:
+    """The module of the block with this name, this number from 1, or this end of its name."""
+    wanted, named = str(wanted), {title(module): module for module in modules}
+    if wanted in named:
+        return named[wanted]
+    if wanted.isdecimal():
+        numbered = {str(number): module for number, module in enumerate(named.values(), 1)}
+        if wanted not in numbered:
+            raise DenseNASError(
+                f"There is no block {wanted}. Give a number from 1 to {len(named)}, "
+                f"or a name such as '{next(iter(named))}'."
+            )
+        return numbered[wanted]
+    matches = [name for name in named if name.endswith(f".{wanted}")]
+    if len(matches) > 1:
+        raise DenseNASError(f"'{wanted}' fits several blocks. {suggestion('', matches)}")
+    if not matches:
+        raise DenseNASError(f"There is no block '{wanted}'. {suggestion(wanted, named)}")
+    return named[matches[0]]
+
+
+def parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def ancestors(path: str) -> list[str]:
+    """The modules around `path`, from the innermost to the model itself, whose path is empty."""
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+
+
+def relative(path: str, module: str) -> str:
+    """`path` without the modules that it has in common with `module`."""
+    shared = next(outer for outer in ancestors(path) if outer in (module, *ancestors(module)))
+    return path.removeprefix(f"{shared}.")
+
+
+def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:
+    """The block that most of `sources` lie in: a DenseNet's transition ends the block before it."""
+    homes = [next((m for m in ancestors(source) if m in modules), None) for source in sources]
+    return next((home for home in homes if homes.count(home) > len(homes) / 2), None)

@@ -1,0 +1,79 @@
+"""Pictures of a genotype's blocks."""
+
+import math
+from os import PathLike
+from pathlib import Path
+
+from densenas.errors import DenseNASError
+from densenas.files import atomic
+from densenas.space.genotype import Genotype
+from densenas.viz.blocks import find_block, group_junctions, title
+from densenas.viz.diagram import diagrams
+from densenas.viz.formats import picture_format
+from densenas.viz.page import Page, draw_page
+from densenas.viz.render import render
+
+FORMATS = ("svg", "png", "pdf", "dot")
+DPI = 192
+MAX_PIXELS = 20e6
+MAX_SIDE = 16_000
+
+
+def plot(genotype: Genotype, out: str | PathLike[str], block: str | int | None = None) -> None:
+    """Draws a genotype as .svg, .png, .pdf or .dot, whichever `out` ends in.
+
+    Layers stand in a row in the order in which they run. Full connections are solid and arc above
+    it, pointwise ones are dashed and arc below, and cut ones are faint. The larger a connection's
+    share, the thicker its line.
+
+    Args:
+        block: one block's name, the end of its name, or its number from 1. Without, all are drawn.
+
+    >>> import pathlib, tempfile, densenas
+    >>> genotype = densenas.Genotype({
+    ...     "block.layer1": {"input": "full"},
+    ...     "block.layer2": {"input": "pointwise", "layer1": "full"},
+    ...     "block.layer3": {"input": "cut", "layer1": "full", "layer2": "full"},
+    ... })
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     out = pathlib.Path(folder, "block.svg")
+    ...     densenas.plot(genotype, out)
+    ...     "5 of 6 connections kept" in out.read_text(encoding="utf-8")
+    True
+    """
+    path = Path(out)
+    format = picture_format(path, FORMATS)
+    picture = _encode(_page(genotype, block), format)
+    with atomic(path) as partial:
+        partial.write_bytes(picture)
+
+
+def block_names(genotype: Genotype) -> list[str]:
+    """A block is a group of searched junctions that belong together, named for their module."""
+    return [title(module) for module in group_junctions(genotype)]
+
+
+def overview_svg(genotype: Genotype) -> str:
+    """All blocks as an `<svg>` element, to stand inside a notebook or a page."""
+    document = _encode(_page(genotype, None), "svg").decode()
+    return document[document.index("<svg") :]
+
+
+def _page(genotype: Genotype, block: str | int | None) -> Page:
+    blocks = group_junctions(genotype)
+    if not blocks:
+        raise DenseNASError("The genotype has no junctions, so there is nothing to draw.")
+    if block is not None:
+        module = find_block(block, blocks)
+        blocks = {module: blocks[module]}
+    return draw_page(diagrams(genotype, blocks))
+
+
+def _encode(page: Page, format: str) -> bytes:
+    if format == "dot":
+        return page.dot.encode()
+    if format != "png":
+        return render(page.dot, format)
+    width, height = (side / 72 for side in page.size)
+    dpi = min(DPI, math.sqrt(MAX_PIXELS / (width * height)), MAX_SIDE / max(width, height))
+    return render(page.dot, format, dpi)

@@ -1,0 +1,133 @@
+"""Lays blocks out as cards in a grid, with a legend, and draws them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from densenas.viz import style
+from densenas.viz.canvas import Canvas, Point, literal, text_width
+from densenas.viz.diagram import Diagram, Layer, Link
+from densenas.viz.routing import BOX_HEIGHT, FONT_SIZE, Route, Row, line
+
+PADDING = 20
+HEADER = 54
+SPACING = 16
+ASPECT = 1.35
+
+
+@dataclass(frozen=True)
+class Page:
+    dot: str
+    size: Point
+
+
+def draw_page(diagrams: Sequence[Diagram]) -> Page:
+    canvas, rows = Canvas(), [Row(diagram) for diagram in diagrams]
+    width = 2 * PADDING + max(map(_inner_width, diagrams, rows))
+    columns = _columns(len(rows), width, max(map(_height, [[row] for row in rows])))
+    top = 0.0
+    if len(diagrams) > 1:
+        canvas.text((4, 48), f"{len(diagrams)} blocks", 20, style.INK, bold=True)
+        canvas.text((4, 24), summary(diagrams), 12, style.MUTED)
+    for first in range(0, len(rows), columns):
+        shelf = rows[first : first + columns]
+        height, axis = _height(shelf), top - HEADER - max(row.above for row in shelf)
+        for column, (diagram, row) in enumerate(zip(diagrams[first:], shelf, strict=False)):
+            left = column * (width + SPACING)
+            canvas.card((left, top), (width, height))
+            canvas.text((left + PADDING, top - 24), diagram.title, 14, style.INK, bold=True)
+            canvas.text((left + PADDING, top - 42), summary([diagram]), 10.5, style.MUTED)
+            _draw_row(canvas, diagram, row, (left + PADDING, axis))
+        top -= height + SPACING
+    _draw_legend(canvas, diagrams, (PADDING, top - 4))
+    return Page(canvas.graph.source, (columns * (width + SPACING), 100 - top))
+
+
+def summary(diagrams: Sequence[Diagram]) -> str:
+    kinds = Counter(link.kind for diagram in diagrams for link in diagram.links)
+    kept = kinds["full"] + kinds["pointwise"]
+    parts = [f"{kept} of {kept + kinds['cut']} connections kept"]
+    if kinds["pointwise"]:
+        parts.append(f"{kinds['full']} full, {kinds['pointwise']} pointwise")
+    layers = [layer for diagram in diagrams for layer in diagram.layers]
+    if removed := sum(layer.removed and layer.role == "searched" for layer in layers):
+        parts.append(f"{removed} layer{'s' * (removed > 1)} removed")
+    return "  ·  ".join(parts)
+
+
+def _inner_width(diagram: Diagram, row: Row) -> float:
+    heading = text_width(diagram.title, 14, bold=True)
+    return max(row.width, heading, text_width(summary([diagram]), 10.5))
+
+
+def _height(shelf: Sequence[Row]) -> float:
+    return HEADER + max(row.above for row in shelf) + max(row.below for row in shelf) + PADDING
+
+
+def _columns(cards: int, width: float, height: float) -> int:
+    """The grid that is nearest to `ASPECT` and leaves few places empty."""
+
+    def misfit(columns: int) -> float:
+        shelves = math.ceil(cards / columns)
+        aspect = columns * width / (shelves * height)
+        return abs(math.log(aspect / ASPECT)) + 3 * (1 - cards / (columns * shelves))
+
+    return min(range(1, cards + 1), key=misfit)
+
+
+def _draw_row(canvas: Canvas, diagram: Diagram, row: Row, origin: Point) -> None:
+    boxes = [
+        _draw_layer(canvas, layer, (origin[0] + centre, origin[1]), (width, BOX_HEIGHT))
+        for layer, centre, width in zip(diagram.layers, row.centres, row.widths, strict=True)
+    ]
+    for link in diagram.links:
+        source, reader = diagram.layers[link.source], diagram.layers[link.reader]
+        share = "" if link.share is None else f", share {link.share:.0%}"
+        tooltip = f"{source.label} → {reader.label}: {link.kind}{share}"
+        faded = {"color": style.RULE} if reader.removed and link.kind != "cut" else {}
+        ends = boxes[link.source], boxes[link.reader]
+        _draw_link(canvas, ends, link, row.routes[link], origin, tooltip=literal(tooltip), **faded)
+
+
+def _draw_layer(canvas: Canvas, layer: Layer, centre: Point, size: Point) -> str:
+    look = "removed" if layer.removed else layer.role
+    attributes = {"style": "rounded,filled", "class": look, **style.LAYERS[look]}
+    if layer.role == "unit":
+        attributes["style"] = attributes["style"].replace("rounded,", "")
+    return canvas.box(centre, size, layer.label, fontsize=str(FONT_SIZE), **attributes)
+
+
+def _draw_link(
+    canvas: Canvas, ends: tuple[str, str], link: Link, route: Route, origin: Point, **extra: str
+) -> None:
+    def moved(point: Point) -> Point:
+        return origin[0] + point[0], origin[1] + point[1]
+
+    pen = {"penwidth": f"{route.pen:.2f}", "arrowsize": f"{route.arrow / 14:.2f}"}
+    attributes = {"class": link.kind, **style.LINKS[link.kind], **pen, **extra}
+    tip = None if route.tip is None else moved(route.tip)
+    canvas.curve(*ends, [moved(point) for point in route.path], tip, **attributes)
+
+
+def _draw_legend(canvas: Canvas, diagrams: Sequence[Diagram], start: Point) -> None:
+    """Only what the picture holds."""
+    links = [link for diagram in diagrams for link in diagram.links]
+    kinds = {"fixed" if link.kind == "feed" else link.kind for link in links}
+    x, y = start
+
+    def caption(left: float, text: str) -> float:
+        canvas.text((left, y), text, 10.5, style.MUTED)
+        return left + text_width(text, 10.5) + 18
+
+    for kind, pen in [("full", 2), ("pointwise", 2), ("cut", 1), ("fixed", 1)]:
+        if kind in kinds:
+            ends = canvas.anchor((x, y)), canvas.anchor((x + 26, y))
+            path = line((x, y), (x + 26, y))
+            canvas.curve(*ends, path, None, penwidth=str(pen), **style.LINKS[kind])
+            x = caption(x + 33, kind)
+    if any(layer.removed for diagram in diagrams for layer in diagram.layers):
+        canvas.box((x + 13, y), (26, 14), **style.LAYERS["removed"])
+        x = caption(x + 33, "removed")
+    if any(link.share is not None for link in links):
+        caption(x, "thicker: more than an even share")

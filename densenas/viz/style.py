@@ -1,0 +1,34 @@
+"""The colours and pens that graphs and charts share."""
+
+INK = "#1c2430"
+MUTED = "#667085"
+FAINT = "#c4cad4"
+RULE = "#e3e7ed"
+PAPER = "#fafbfd"
+# Dark against light, so that the two stay apart in greyscale and for the colour-blind.
+BLUE = "#1f4e9e"
+ORANGE = "#e8890c"
+
+FONT = "Helvetica"
+BOLD = "Helvetica-Bold"
+
+LAYERS = {
+    "input": {"fillcolor": INK, "color": INK, "fontcolor": "white"},
+    "searched": {"fillcolor": "#e4edfc", "color": BLUE, "fontcolor": INK},
+    "fixed": {"fillcolor": "#e9ecf1", "color": MUTED, "fontcolor": INK},
+    "unit": {"fillcolor": "white", "color": MUTED, "fontcolor": INK, "style": "filled"},
+    "removed": {
+        "fillcolor": PAPER,
+        "color": FAINT,
+        "fontcolor": "#a3abb8",
+        "style": "rounded,filled,dashed",
+    },
+}
+
+LINKS = {
+    "full": {"color": BLUE},
+    "pointwise": {"color": ORANGE, "style": "dashed"},
+    "cut": {"color": "#98a2b355"},
+    "fixed": {"color": "#a3abb8"},
+    "feed": {"color": MUTED},
+}
