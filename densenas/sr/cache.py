@@ -18,7 +18,7 @@ from densenas.files import atomic, write_text
 from densenas.sr.pairs import Pair, Source, text_digest
 
 FORMAT = 1
-_DECODERS = min(os.cpu_count() or 1, 8)
+_DECODERS = min(os.cpu_count() or 1, 4)
 
 Progress = Callable[[int, int], None]
 """Is told how many things are done, and how many there are."""

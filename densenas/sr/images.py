@@ -96,7 +96,9 @@ def _open(path: Path) -> pyvips.Image:
             return _to_vips(np.atleast_3d(np.asarray(bitmap.convert(mode))))
     # Through a source, libvips neither takes brackets in the name for options nor caches by name.
     source = pyvips.Source.new_from_file(os.fsencode(path))
-    image = pyvips.Image.new_from_source(source, "", fail_on="error")
+    # Corrupt data is only a warning to libjpeg, while other codecs warn of harmless things.
+    strictness = "warning" if signature.startswith(b"\xff\xd8") else "error"
+    image = pyvips.Image.new_from_source(source, "", fail_on=strictness)
     frames = image.get_n_pages()
     if signature == b"\x89PNG":  # libvips sees only the first frame of an animated PNG.
         with PngImagePlugin.PngImageFile(path) as png:

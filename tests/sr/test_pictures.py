@@ -118,6 +118,15 @@ def test_a_truncated_file_is_named_and_nothing_printed(tmp_path, photo, save, ca
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_a_hole_in_the_middle_of_a_file_is_noticed(tmp_path, photo, save, suffix):
+    path = save(tmp_path / f"hole{suffix}", photo(0, 128, 128))
+    data = path.read_bytes()
+    path.write_bytes(data[:1000] + data[2000:])
+    with pytest.raises(DenseNASError, match="damaged"):
+        read_picture(path)
+
+
 def test_too_many_pixels_are_refused_from_the_header(tmp_path, photo, save):
     path = save(tmp_path / "vast.png", photo(0))
     data = bytearray(path.read_bytes())
