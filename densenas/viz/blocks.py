@@ -20,7 +20,8 @@ def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
     modules = set(homes.values())
     blocks: dict[str, list[str]] = {}
     for name, sources in genotype.junctions.items():
-        home = _read_block(sources, modules) or homes[name]
+        read = _read_block(sources, modules)
+        home = read if read and homes[name] in ancestors(read) else homes[name]
         blocks[home] = [*blocks.pop(home, []), name]
     return blocks
 
@@ -54,6 +55,11 @@ def parent(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def sibling(source: str, module: str) -> str:
+    """The path of a source that is named from inside `module`."""
+    return f"{module}.{source}" if module else source
+
+
 def ancestors(path: str) -> list[str]:
     """The modules around `path`, from the innermost to the model itself, whose path is empty."""
     parts = path.split(".")
@@ -61,9 +67,10 @@ def ancestors(path: str) -> list[str]:
 
 
 def relative(path: str, module: str) -> str:
-    """`path` without the modules that it has in common with `module`."""
-    shared = next(outer for outer in ancestors(path) if outer in (module, *ancestors(module)))
-    return path.removeprefix(f"{shared}.")
+    """`path` without the modules that it has in common with `module`, but with no bare index."""
+    common = (module, *ancestors(module))
+    endings = [path.removeprefix(f"{outer}.") for outer in ancestors(path) if outer in common]
+    return next((ending for ending in endings if not ending.split(".")[0].isdecimal()), path)
 
 
 def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:

@@ -1,11 +1,12 @@
 """What the picture of a block shows: its layers in order, and the links between them."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from densenas.space.genotype import Genotype, State
-from densenas.viz.blocks import ancestors, relative, title
+from densenas.viz.blocks import ancestors, relative, sibling, title
 from densenas.viz.flow import Flow, NamesOnly, TracedFlow
 
 Role = Literal["input", "searched", "fixed", "unit"]
@@ -33,75 +34,87 @@ class Link:
     """The share over an even one."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagram:
     title: str
-    layers: list[Layer] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    layers: list[Layer]
+    links: list[Link]
 
 
 def diagrams(genotype: Genotype, blocks: dict[str, list[str]]) -> list[Diagram]:
     flow = NamesOnly(genotype) if genotype.wiring is None else TracedFlow(genotype)
-    return [_Builder(genotype, flow, *block).build() for block in blocks.items()]
+    return [_Block(genotype, flow, *block).diagram() for block in blocks.items()]
 
 
-class _Builder:
+class _Block:
+    """Finds the layers of one block. Each is known by the flow's value for it."""
+
     def __init__(self, genotype: Genotype, flow: Flow, module: str, searched: list[str]) -> None:
         self.genotype, self.flow, self.module = genotype, flow, module
-        self.junctions = flow.with_fixed(searched, module)
-        self.diagram = Diagram(title(module))
-        self.places: dict[object, int] = {}
-        """The place in the row of each junction and each source's value met so far."""
-        self.by_path: dict[str, int] = {}
+        self.junctions = flow.members(searched, module)
+        self.layers: dict[Any, Layer] = {}
+        self.drawn_as: dict[Any, Any] = {}
+        """The layer that stands for each junction, and for each value that a junction reads."""
+        self.by_path: dict[str, Any] = {}
         self.held = Counter(outer for name in self.junctions for outer in ancestors(name))
-
-    def build(self) -> Diagram:
         for name in self.junctions:
             self._add_junction(name)
-        return self.diagram
 
-    def _add_junction(self, name: str) -> None:
-        sources = {s: self._place(s, value) for s, value in self.flow.sources(name).items()}
+    def diagram(self) -> Diagram:
+        row = sorted(self.layers, key=self.flow.time)
+        places = {value: row.index(layer) for value, layer in self.drawn_as.items()}
+        links = [link for name in self.junctions for link in self._connections(name, places)]
+        for value in row[1:]:
+            if self.layers[value].role == "unit":
+                feeds = {places[read] for read in self.flow.feeds(value, places)}
+                links += [Link(place, places[value], "feed") for place in sorted(feeds)]
+        first, *rest = (self.layers[value] for value in row)
+        if first.role == "unit":
+            first = replace(first, role="input")
+        return Diagram(title(self.module), [first, *rest], links)
+
+    def _connections(self, name: str, places: dict[Any, int]) -> Iterator[Link]:
         states, shares = self.genotype.junctions.get(name), self.genotype.shares.get(name, {})
-        path, value = self._layer_path(name), self.flow.value(name)
-        role: Role = "fixed" if states is None else "searched"
-        place = self.by_path[path] = self._add_layer(path, role, value)
-        for source, origin in sources.items():
+        sources, reader = self.flow.sources(name), places[self.flow.value(name)]
+        for source, value in sources.items():
             share = shares.get(source)
             gate = 1.0 if share is None else share * len(sources)
-            kind: LinkKind = "fixed" if states is None else states[source]
-            self.diagram.links.append(Link(origin, place, kind, share, gate))
+            yield Link(
+                places[value], reader, "fixed" if states is None else states[source], share, gate
+            )
 
-    def _layer_path(self, name: str) -> str:
-        """A junction stands for the largest module that it has to itself: `denselayer3`."""
-        around = (self.module, *ancestors(self.module))
-        own = [m for m in ancestors(name) if self.held[m] == 1 and m not in around]
-        return own[-1] if own else name
+    def _add_junction(self, name: str) -> None:
+        path, junction = self._own_module(name, holding=1), self.flow.value(name)
+        for source, value in self.flow.sources(name).items():
+            if value in self.drawn_as:
+                continue
+            if (earlier := self._earlier_junction(source, value)) is not None:
+                self.drawn_as[value] = earlier
+            else:
+                inside = path in ancestors(source)
+                label = relative(source, path) if inside else self._unit_label(source)
+                self._add(value, label, "unit", sibling(source, self.module))
+        role: Role = "searched" if name in self.genotype.junctions else "fixed"
+        self._add(junction, relative(path, self.module), role, name)
+        self.by_path[path] = junction
 
-    def _place(self, source: str, value: object) -> int:
-        """The place of the layer that a source comes from, which is added if it is new."""
-        if value not in self.places:
-            place = self._earlier_junction(source, value)
-            self.places[value] = self._add_unit(source, value) if place is None else place
-        return self.places[value]
+    def _add(self, value: Any, label: str, role: Role, path: str) -> None:
+        self.layers[value] = Layer(label, role, self.flow.is_removed(value, path))
+        self.drawn_as[value] = value
 
-    def _earlier_junction(self, source: str, value: object) -> int | None:
-        if (origin := self.flow.origin(value)) in self.places:
-            return self.places[origin]
-        paths = [p for name in (self._sibling(source), source) for p in (name, *ancestors(name))]
+    def _earlier_junction(self, source: str, value: Any) -> Any:
+        if (origin := self.flow.origin(value)) in self.drawn_as:
+            return self.drawn_as[origin]
+        names = sibling(source, self.module), source
+        paths = [path for name in names for path in (name, *ancestors(name))]
         return next((self.by_path[path] for path in paths if path in self.by_path), None)
 
-    def _add_unit(self, source: str, value: object) -> int:
-        feeds = sorted({self.places[read] for read in self.flow.feeds(value, self.places)})
-        place = self._add_layer(source, "unit" if self.diagram.layers else "input", value)
-        self.diagram.links += [Link(origin, place, "feed") for origin in feeds]
-        return place
+    def _unit_label(self, source: str) -> str:
+        inside = self.module and self.module in ancestors(source)
+        return relative(self._own_module(source, holding=0) if inside else source, self.module)
 
-    def _add_layer(self, path: str, role: Role, value: object) -> int:
-        removed = self.flow.is_removed(value, self._sibling(path))
-        self.places[value] = len(self.diagram.layers)
-        self.diagram.layers.append(Layer(relative(path, self.module), role, removed))
-        return self.places[value]
-
-    def _sibling(self, source: str) -> str:
-        return f"{self.module}.{source}" if self.module else source
+    def _own_module(self, path: str, *, holding: int) -> str:
+        """The largest module around `path` with no other junction: `denselayer3`, for its conv."""
+        around = (self.module, *ancestors(self.module))
+        own = [m for m in ancestors(path) if self.held[m] == holding and m not in around]
+        return own[-1] if own else path

@@ -3,8 +3,10 @@
 from collections.abc import Container
 from typing import Any
 
+import networkx as nx
+
 from densenas.space.genotype import Genotype
-from densenas.viz.blocks import ancestors, parent
+from densenas.viz.blocks import ancestors, parent, sibling
 
 
 class NamesOnly:
@@ -16,14 +18,25 @@ class NamesOnly:
         kept = genotype.junctions.keys() - removed
         self.gone = _with_ancestors(removed) - _with_ancestors(kept)
 
-    def with_fixed(self, searched: list[str], module: str) -> list[str]:
-        return searched
+    def members(self, searched: list[str], module: str) -> list[str]:
+        """Each after the siblings that it reads, since an editor may have sorted the file."""
+        reads = nx.DiGraph()
+        reads.add_nodes_from(searched)
+        for name in searched:
+            siblings = (sibling(source, module) for source in self.genotype.junctions[name])
+            reads.add_edges_from((other, name) for other in siblings if other in reads)
+        if not nx.is_directed_acyclic_graph(reads):
+            return searched
+        return list(nx.lexicographical_topological_sort(reads, key=searched.index))
 
     def value(self, junction: str) -> Any:
         return "junction", junction
 
     def sources(self, junction: str) -> dict[str, Any]:
         return {source: ("source", source) for source in self.genotype.junctions[junction]}
+
+    def time(self, value: Any) -> int:
+        return 0  # Layers stay in the order in which they are first read.
 
     def origin(self, value: Any) -> Any:
         return value
@@ -32,8 +45,7 @@ class NamesOnly:
         return set()
 
     def is_removed(self, value: Any, path: str) -> bool:
-        kind, name = value
-        return (name if kind == "junction" else path) in self.gone
+        return path in self.gone
 
 
 class TracedFlow:
@@ -53,7 +65,7 @@ class TracedFlow:
             if isinstance(layer := self.wiring.layer(node), Junction)
         }
 
-    def with_fixed(self, searched: list[str], module: str) -> list[str]:
+    def members(self, searched: list[str], module: str) -> list[str]:
         """`searched` and the fixed junctions directly in `module`, in running order."""
         return [
             name
@@ -70,6 +82,9 @@ class TracedFlow:
         node, layer = self.junctions[junction]
         return dict(zip(layer.sources, junction_inputs(node), strict=True))
 
+    def time(self, value: Any) -> int:
+        return self.order[value]
+
     def origin(self, value: Any) -> Any:
         """The node behind `value`, past activations and other steps that have no kernel."""
         while len(value.all_input_nodes) == 1 and not self._has_kernel(value):
@@ -83,7 +98,7 @@ class TracedFlow:
             for node in pending.pop().all_input_nodes:
                 if node in drawn:
                     found.add(node)
-                elif node not in seen:
+                elif node not in seen and not _reads_shape(node):
                     seen.add(node)
                     pending.append(node)
         return found
@@ -97,6 +112,10 @@ class TracedFlow:
 
 
 Flow = NamesOnly | TracedFlow
+
+
+def _reads_shape(node: Any) -> bool:
+    return node.target is getattr or (node.op == "call_method" and node.target in ("size", "dim"))
 
 
 def _with_ancestors(names: set[str]) -> set[str]:

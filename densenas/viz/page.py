@@ -11,9 +11,9 @@ from densenas.viz.diagram import Diagram, Layer, Link
 from densenas.viz.routing import BOX_HEIGHT, FONT_SIZE, Route, Row, line
 
 PADDING = 20
-HEADER = 54
+HEADER = 60
 SPACING = 16
-ASPECT = 1.35
+ASPECT = 1.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def draw_page(diagrams: Sequence[Diagram]) -> Page:
             canvas.card((left, top), (width, height))
             canvas.text((left + PADDING, top - 24), diagram.title, 14, style.INK, bold=True)
             canvas.text((left + PADDING, top - 42), summary([diagram]), 10.5, style.MUTED)
-            _draw_row(canvas, diagram, row, (left + PADDING, axis))
+            _draw_row(canvas, diagram, row, (left + (width - row.width) / 2, axis))
         top -= height + SPACING
     _draw_legend(canvas, diagrams, (PADDING, top - 4))
     return Page(canvas.graph.source, (columns * (width + SPACING), 100 - top))
@@ -85,7 +85,7 @@ def _draw_row(canvas: Canvas, diagram: Diagram, row: Row, origin: Point) -> None
         source, reader = diagram.layers[link.source], diagram.layers[link.reader]
         share = "" if link.share is None else f", share {link.share:.0%}"
         tooltip = f"{source.label} → {reader.label}: {link.kind}{share}"
-        faded = {"color": style.RULE} if reader.removed and link.kind != "cut" else {}
+        faded = style.LINKS["cut"] if reader.removed else {}
         ends = boxes[link.source], boxes[link.reader]
         _draw_link(canvas, ends, link, row.routes[link], origin, tooltip=literal(tooltip), **faded)
 
@@ -123,11 +123,12 @@ def _draw_legend(canvas: Canvas, diagrams: Sequence[Diagram], start: Point) -> N
     for kind, pen in [("full", 2), ("pointwise", 2), ("cut", 1), ("fixed", 1)]:
         if kind in kinds:
             ends = canvas.anchor((x, y)), canvas.anchor((x + 26, y))
-            path = line((x, y), (x + 26, y))
-            canvas.curve(*ends, path, None, penwidth=str(pen), **style.LINKS[kind])
-            x = caption(x + 33, kind)
+            tip = None if kind == "cut" else (x + 28, y)
+            path, look = line((x, y), (x + (22 if tip else 28), y)), style.LINKS[kind]
+            canvas.curve(*ends, path, tip, penwidth=str(pen), arrowsize="0.43", **look)
+            x = caption(x + 35, kind)
     if any(layer.removed for diagram in diagrams for layer in diagram.layers):
         canvas.box((x + 13, y), (26, 14), **style.LAYERS["removed"])
         x = caption(x + 33, "removed")
     if any(link.share is not None for link in links):
-        caption(x, "thicker: more than an even share")
+        caption(x, "thickness: share within its layer")

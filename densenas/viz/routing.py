@@ -1,5 +1,6 @@
 """The geometry of one block: a row of boxes on y = 0, with arcs above and below it."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +12,8 @@ FONT_SIZE = 11
 BOX_HEIGHT = 28
 GAP = 30
 ABOVE, BELOW = 1, -1
+ROUND = 0.552
+"""How far the handles of a Bézier segment reach, to make a quarter of a circle."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Row:
         lefts = accumulate((width + GAP for width in self.widths), initial=0.0)
         self.centres = [left + width / 2 for left, width in zip(lefts, self.widths, strict=False)]
         self.width = sum(self.widths) + GAP * (len(self.widths) - 1)
-        self._even_pen = 1.9 if len(diagram.links) <= 80 else 1.2
+        self._even_pen = min(1.9, 13 / math.sqrt(len(diagram.links) + 1))
         self._ports: dict[tuple[int, int, bool], list[Link]] = defaultdict(list)
         arcs = [link for link in diagram.links if _span(link) > 1 and link.kind != "fixed"]
         # The longest arc of a box is the nearest to its centre, so that its arcs do not cross.
@@ -58,8 +61,15 @@ class Row:
         side, (pen, arrow) = _side(link), self._pen(link)
         start, end = self._port(link, link.source, True), self._port(link, link.reader, False)
         edge = side * BOX_HEIGHT / 2
-        handle = edge + side * _rise(end - start) * 4 / 3
-        path = [(start, edge), (start, handle), (end, handle), (end, edge + side * arrow)]
+        # Two quarters of an ellipse.
+        middle, top = (start + end) / 2, edge + side * _rise(end - start)
+        across, upright = ROUND * (end - middle), edge + ROUND * (top - edge)
+        path = [(start, edge), (start, upright), (middle - across, top), (middle, top)]
+        path += [
+            (middle + across, top),
+            (end, upright + side * arrow / 2),
+            (end, edge + side * arrow),
+        ]
         return Route(path, (end, edge) if arrow else None, pen, arrow)
 
     def _rail(self, link: Link, y: float) -> Route:

@@ -16,7 +16,7 @@ LAYERS = {
     "input": {"fillcolor": INK, "color": INK, "fontcolor": "white"},
     "searched": {"fillcolor": "#e4edfc", "color": BLUE, "fontcolor": INK},
     "fixed": {"fillcolor": "#e9ecf1", "color": MUTED, "fontcolor": INK},
-    "unit": {"fillcolor": "white", "color": MUTED, "fontcolor": INK, "style": "filled"},
+    "unit": {"fillcolor": "white", "color": MUTED, "fontcolor": INK},
     "removed": {
         "fillcolor": PAPER,
         "color": FAINT,
@@ -28,7 +28,7 @@ LAYERS = {
 LINKS = {
     "full": {"color": BLUE},
     "pointwise": {"color": ORANGE, "style": "dashed"},
-    "cut": {"color": "#98a2b355"},
-    "fixed": {"color": "#a3abb8"},
-    "feed": {"color": MUTED},
+    "cut": {"color": "#7b869944"},
+    "fixed": {"color": "#aab2bf"},
+    "feed": {"color": "#8b95a5"},
 }

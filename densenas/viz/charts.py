@@ -1,0 +1,68 @@
+"""Charts of size against quality, and of a tuning study."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.ticker import MaxNLocator
+
+from densenas.viz.figure import DASHED, chart, describe, note, short_number
+from densenas.viz.history import TrialPoint as TrialPoint
+from densenas.viz.history import draw_best, draw_pareto, draw_trials
+from densenas.viz.style import BLUE, INK, MUTED
+
+
+def front_chart(
+    out: Path,
+    points: Sequence[tuple[float, float]],
+    dense: tuple[float, float],
+    *,
+    cost_label: str,
+    metric_label: str,
+) -> None:
+    """Draws `points` and `dense`, each a cost and a quality, as .svg, .png or .pdf."""
+    front = sorted({point for point in points if all(map(math.isfinite, point))})
+    with chart(out, 7.5, 4.6) as figure:
+        axes = figure.subplots()
+        axes.axhline(dense[1], color=MUTED, lw=1, ls=DASHED)
+        costs, qualities = [cost for cost, _ in front], [quality for _, quality in front]
+        axes.plot(costs, qualities, "o-", color=BLUE, mec="white", ms=8, lw=2, gid="front")
+        axes.plot(*dense, "D", color=INK, mec="white", ms=9, gid="dense")
+        # Labels go on the side of the curve that is away from the dense network's line.
+        side = 1 if front and front[0][1] > dense[1] else -1
+        labelled = -math.inf
+        for cost, quality in front:
+            if dense[0] > 0 and cost != dense[0] and cost - labelled > 0.045 * dense[0]:
+                note(axes, f"{cost / dense[0]:.0%}", (cost, quality), (9, 13 * side), BLUE)
+                labelled = cost
+        note(axes, "dense", dense, (0, -14 * side), INK)
+        axes.margins(0.06, 0.12)
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_formatter(lambda value, _: short_number(value))
+        describe(axes, "Quality at each size", cost_label, metric_label)
+
+
+def history_chart(
+    out: Path,
+    trials: Sequence[TrialPoint],
+    *,
+    metric_label: str,
+    higher_is_better: bool,
+    size_limit: int | None,
+) -> None:
+    """Draws quality by trial and quality against size, as .svg, .png or .pdf."""
+    with chart(out, 11, 4.8) as figure:
+        by_trial, by_size = figure.subplots(1, 2, sharey=True)
+        draw_trials(by_trial, by_size, trials, size_limit)
+        draw_best(by_trial, trials, higher_is_better, size_limit)
+        draw_pareto(by_size, trials, higher_is_better)
+        if size_limit is not None:
+            label = f"limit, {short_number(size_limit)}"
+            by_size.axvline(size_limit, color=MUTED, lw=1, ls=DASHED, label=label, gid="limit")
+        by_trial.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        by_trial.margins(y=0.14)
+        by_size.xaxis.set_major_formatter(lambda value, _: short_number(value))
+        describe(by_trial, "Quality by trial", "Trial", metric_label)
+        describe(by_size, "Quality against size", "Parameters", "")
+        if trials:
+            figure.legend(loc="outside lower center", ncols=8, columnspacing=1.6)

@@ -1,0 +1,83 @@
+"""The look of a chart, and saving one."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from matplotlib import style as matplotlib_style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from densenas.files import atomic
+from densenas.viz import style
+from densenas.viz.canvas import Point, printable
+from densenas.viz.formats import picture_format
+
+FORMATS = ("svg", "png", "pdf")
+DASHED = (0, (4, 3))
+
+_LOOK: dict[str, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": style.FAINT,
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.labelcolor": style.INK,
+    "axes.labelpad": 7,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlepad": 12,
+    "axes.titlesize": 12,
+    "axes.titleweight": "bold",
+    "figure.constrained_layout.h_pad": 0.12,
+    "figure.constrained_layout.use": True,
+    "figure.constrained_layout.w_pad": 0.12,
+    "grid.color": style.RULE,
+    "legend.fontsize": 9,
+    "legend.frameon": False,
+    "savefig.dpi": 180,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "densenas",
+    "text.color": style.INK,
+    "text.parse_math": False,
+    "xtick.color": style.FAINT,
+    "xtick.labelcolor": style.MUTED,
+    "ytick.color": style.FAINT,
+    "ytick.labelcolor": style.MUTED,
+}
+
+
+@contextmanager
+def chart(out: Path, width: float, height: float) -> Iterator[Figure]:
+    """Yields a figure of this many inches, and saves it. The caller's own style is left alone."""
+    format = picture_format(out, FORMATS)
+    with matplotlib_style.context(["default", _LOOK]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        figure = Figure(figsize=(width, height))
+        yield figure
+        with atomic(out) as partial:
+            figure.savefig(partial, format=format)
+
+
+def describe(axes: Axes, title: str, x: str, y: str) -> None:
+    axes.set(title=title, xlabel=printable(x), ylabel=printable(y))
+
+
+def note(axes: Axes, text: str, at: Point, offset: Point, colour: str) -> None:
+    axes.annotate(
+        text, at, offset, textcoords="offset points", ha="center", va="center", size=9, color=colour
+    )
+
+
+def short_number(value: float) -> str:
+    """A count as people write it.
+
+    >>> short_number(0.25), short_number(34_500), short_number(9.1e10)
+    ('0.25', '34.5K', '91G')
+    """
+    for unit, size in [("T", 1e12), ("G", 1e9), ("M", 1e6), ("K", 1e3)]:
+        if abs(value) >= size:
+            return f"{value / size:.5g}{unit}"
+    return f"{value:.5g}"
