@@ -38,8 +38,7 @@ class Example:
         nested = (self.args, self.kwargs)
         return Example(*map_nested(lambda x: function(x) if isinstance(x, Tensor) else x, nested))
 
-    def by_name(self, model: nn.Module) -> dict[str, tuple[Any, tuple]]:
-        """The value of each of the model's parameters, and its default if it has one."""
+    def bind(self, model: nn.Module) -> inspect.BoundArguments:
         signature = inspect.signature(model.forward)
         try:
             bound = signature.bind(*self.args, **self.kwargs)
@@ -49,8 +48,13 @@ class Example:
                 "as positional arguments and a dict as keywords: put one in a tuple to pass it."
             ) from None
         bound.apply_defaults()
+        return bound
+
+    def by_name(self, model: nn.Module) -> dict[str, tuple[Any, tuple]]:
+        """The value of each of the model's parameters, and its default if it has one."""
+        bound = self.bind(model)
         named: dict[str, tuple[Any, tuple]] = {}
-        for name, parameter in signature.parameters.items():
+        for name, parameter in bound.signature.parameters.items():
             value, default = bound.arguments[name], parameter.default
             if parameter.kind is parameter.VAR_POSITIONAL:
                 named |= {f"{name}{index}": (item, ()) for index, item in enumerate(value)}
@@ -90,11 +94,11 @@ class Example:
         even = [-(-size // 32) * 32 for size in self.sizes]
         if even != self.sizes:
             yield self.resized(even, batch=2)
-        # These stay odd however often they are halved.
-        odd = [size + 31 if size < 64 else size - 1 for size in even]
-        for axis in range(len(even) if len(even) > 1 else 0):
-            yield self.resized([*even[:axis], odd[axis], *even[axis + 1 :]], batch=2)
-        yield self.resized(odd, batch=3)
+        # These stay odd however often they are halved: the first rounding down, the second up.
+        for odd in ([size + (31 if size < 64 else -1) for size in even], [s + 1 for s in even]):
+            for axis in range(len(even) if len(even) > 1 else 0):
+                yield self.resized([*even[:axis], odd[axis], *even[axis + 1 :]], batch=2)
+            yield self.resized(odd, batch=3)
         yield self.resized(batch=1)
 
     def others(self) -> Iterator["Example"]:

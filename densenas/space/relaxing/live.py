@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from densenas.space.relaxing.runtime import differ
 from densenas.space.relaxing.trace import Call, Decision, map_nested
 
 if TYPE_CHECKING:
     from densenas.space.relaxing.tape import Tape
 
 
-class Live:
+class Live(torch.SymInt):
     """Passes for a Python number, and records the arithmetic that is done with it.
 
     It is no subclass of `int`, for then `range(n)` or `0.5 * n` would read it unnoticed.
+    Being a `SymInt` only serves to get it past PyTorch's argument parser.
     """
 
     def __init__(self, value: Any, call: Call, tape: "Tape") -> None:
@@ -27,15 +29,13 @@ class Live:
     def __class__(self) -> type:
         return type(self.value)
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # Only its presence matters: it lets PyTorch's argument parser accept a Live.
-        return function(*plain(args), **plain(kwargs or {}))
-
     def __bool__(self) -> bool:
-        self.tape.decide(self.tape.compute(bool, self))
+        sides = self.call.args if self.call.target is operator.ne else ()
+        if sides and all(isinstance(side, Call) and side.target == "size" for side in sides):
+            truth = self.tape.live(int(self.value), self.tape.add("call_function", differ, sides))
+        else:
+            truth = self.tape.compute(bool, self)
+        self.tape.decide(truth)
         return bool(self.value)
 
     def __index__(self) -> int:

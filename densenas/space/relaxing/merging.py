@@ -5,20 +5,16 @@ that account for the difference select it at run time. A decision that went only
 becomes a requirement, so a path that was never seen raises.
 """
 
-from collections.abc import Hashable
-from difflib import SequenceMatcher
 from typing import Any
 
 from torch import fx
 
 from densenas.space.relaxing import runtime
+from densenas.space.relaxing.alignment import Row, align, first_call
 from densenas.space.relaxing.trace import Call, Decision, Trace, flatten, map_nested
 
 MODE = "densenas_mode"
 """Where the graph expects a `runtime.Mode`."""
-
-Row = list[Call | None]
-"""One call as each trace made it, or did not."""
 
 
 class Unexplained(Exception):
@@ -30,31 +26,6 @@ def merge(traces: list[Trace]) -> fx.Graph:
     return _Merger(traces).graph
 
 
-def _align(traces: list[Trace]) -> list[Row]:
-    def site(call: Call) -> Hashable:
-        # Arithmetic on sizes is too alike to be told apart without its line.
-        is_number = call.shape is None and call.op in ("call_function", "call_method")
-        return (call.op, call.target, call.scope, is_number and call.where)
-
-    rows: list[Row] = []
-    for count, trace in enumerate(traces):
-        known = [site(_first(row)) for row in rows]
-        matcher = SequenceMatcher(None, known, [site(call) for call in trace.calls], autojunk=False)
-        merged: list[Row] = []
-        for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
-            old, new = rows[start:stop], trace.calls[new_start:new_stop]
-            if tag == "equal":
-                merged += [[*row, call] for row, call in zip(old, new, strict=True)]
-            else:
-                merged += [[*row, None] for row in old] + [[*[None] * count, call] for call in new]
-        rows = merged
-    return rows
-
-
-def _first(row: Row) -> Call:
-    return next(call for call in row if call)
-
-
 class _Merger:
     def __init__(self, traces: list[Trace]) -> None:
         self.graph = fx.Graph()
@@ -64,8 +35,8 @@ class _Merger:
         self.requirements: list[fx.Node] = []
         self.cases: dict[tuple, fx.Node] = {}
         self.used: set[fx.Node] = set()
-        for row in _align(traces):
-            call = _first(row)
+        for row in align(traces):
+            call = first_call(row)
             self.where = call.where
             if call.op != "placeholder" and not self.outcomes:
                 self.outcomes[self.graph.call_module(MODE)] = [trace.training for trace in traces]
@@ -73,7 +44,7 @@ class _Merger:
             self.nodes |= {each: node for each in row if each}
 
     def _operation(self, row: Row) -> fx.Node:
-        call = _first(row)
+        call = first_call(row)
         args, kwargs = self._arguments(row)
         if call.op == "output":
             self._require_coincidences()
@@ -82,10 +53,12 @@ class _Merger:
         if all(row) or call.op == "get_attr":
             node = self.graph.create_node(call.op, call.target, args, kwargs)
             node.meta["call"] = call
+        elif call.op == "call_module":
+            args = (self._ran(row), self.graph.get_attr(call.target), *args)
+            node = self.graph.call_function(runtime.when, args, kwargs)
         else:
-            is_module = call.op == "call_module"
-            function = self.graph.get_attr(call.target) if is_module else call.target
-            node = self.graph.call_function(runtime.when, (self._ran(row), function, *args), kwargs)
+            args = (self._ran(row), *args)
+            node = self.graph.call_function(runtime.conditional(call.target), args, kwargs)
         node.meta["reads"], node.meta["writes"] = (
             {self.nodes[owner] for each in row if each for owner in getattr(each, access)}
             for access in ("reads", "writes")
@@ -93,7 +66,7 @@ class _Merger:
         return node
 
     def _decision(self, row: Row) -> fx.Node:
-        call = _first(row)
+        call = first_call(row)
         (value,), _ = self._arguments(row)
         outcomes = [each and each.outcome for each in row]
         if any(each.outcome != call.outcome for each in row if each):
@@ -138,10 +111,16 @@ class _Merger:
             items = [self._unify({i: v[key] for i, v in values.items()}, count) for key in keys]
             if isinstance(first, dict):
                 return dict(zip(keys, items, strict=True))
-            return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-        order = list(map(repr, options))
-        cases = [order.index(repr(values[i])) if i in values else None for i in range(count)]
-        return self.graph.call_function(runtime.choose, (self._case(cases), *options))
+            return type(first)(items)
+
+        def cases(order: list) -> list:
+            texts = list(map(repr, order))
+            return [texts.index(repr(values[i])) if i in values else None for i in range(count)]
+
+        # In the order that lets a decision be the index, which also exports best.
+        if cases(options[::-1]) in self.outcomes.values():
+            options.reverse()
+        return self.graph.call_function(runtime.choose, (self._case(cases(options)), *options))
 
     def _ran(self, row: Row) -> fx.Node:
         return self._case([int(call is not None) for call in row])

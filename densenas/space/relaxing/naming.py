@@ -28,7 +28,8 @@ def _name(node: fx.Node, root: nn.Module) -> str:
         return _name(options[0], root) if options else "choice"
     whole = node.args[0] if node.args else None
     if node.target is operator.getitem and isinstance(whole, fx.Node):
-        return f"{_name(whole, root)}[{node.args[1]}]"
+        part = f"[{node.args[1]}]" if isinstance(node.args[1], int | str) else ""
+        return _name(whole, root) + part
     tensors = [argument for argument in node.all_input_nodes if _is_tensor(argument)]
     if len(tensors) == 1:
         return _name(tensors[0], root)

@@ -1,5 +1,6 @@
 """Watches a model run on real tensors. Opened modules are traced through; the rest are leaves."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,8 +17,23 @@ from densenas.space.relaxing.trace import Call, Decision, flatten, map_nested
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 
-_VALUE_READS = ("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__")
-_VALUE_READS += ("numpy", "tolist", "equal", "allclose", "is_nonzero")  # type: ignore[assignment]
+_VALUE_READS = (
+    *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__"),
+    *("numpy", "tolist", "equal", "allclose", "is_nonzero"),
+)
+_REFLECTED = {"__rsub__": operator.sub, "__rdiv__": operator.truediv, "__rpow__": operator.pow}
+
+
+def _as_node(func: Any, args: tuple) -> tuple[str, Any, tuple]:
+    """The op, target and arguments that `torch.fx` would give this call."""
+    name = func.__name__
+    if not any(getattr(Tensor, each, None) is func for each in (name, f"__{name}__")):
+        return "call_function", func, args
+    if name.startswith("__") and hasattr(operator, name):
+        return "call_function", getattr(operator, name), args
+    if name in _REFLECTED:
+        return "call_function", _REFLECTED[name], args[::-1]
+    return "call_method", name, args
 
 
 class Recorder(TorchFunctionMode):
@@ -29,6 +45,7 @@ class Recorder(TorchFunctionMode):
         self._leaf_depth = 0
         self._finish_leaf: Callable[[Any], Any] = lambda result: result
         self._busy = False
+        self._unranked = {id(tensor) for tensor in tape.inputs}
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -97,14 +114,10 @@ class Recorder(TorchFunctionMode):
             tape.refuse("depends in Python on a tensor's values")
         if name == "__set__":
             tape.refuse(f"sets a tensor's '{func.__self__.__name__}'")
-        # A function that is not exposed as a method is called as it is.
-        method = getattr(Tensor, name, None) is func
-        op, target = ("call_method", name) if method else ("call_function", func)
-        first = len(tape.trace.calls)
-        finish = self._start(op, target, args, kwargs, kwargs.get("inplace") is True)
+        finish = self._start(*_as_node(func, args), kwargs, kwargs.get("inplace") is True)
         result = finish(func(*plain(args), **plain(kwargs)))
         if not flatten(result, Tensor) and not tape.trace.calls[-1].writes:
-            del tape.trace.calls[max(first, len(tape.trace.calls) - 1) :]
+            tape.trace.calls.pop()
         return result
 
     def _start(self, op: str, target: Any, args: tuple, kwargs: dict, inplace: bool) -> Callable:
@@ -170,7 +183,8 @@ class Recorder(TorchFunctionMode):
             return getattr(input, name)(*([] if dim is None else [plain(dim)]))
         if name == "dim" or (name == "size" and dim is None):
             # Ranks are frozen, and the input's settles all others.
-            if any(input is tensor for tensor in tape.inputs):
+            if id(input) in self._unranked:
+                self._unranked.remove(id(input))
                 tape.decide(read("dim"), Decision.PIN)
             axes = range(input.ndim)
             return input.ndim if name == "dim" else Shape(read("size", axis) for axis in axes)

@@ -55,7 +55,7 @@ def relax(
     if not isinstance(model, nn.Module):
         raise DenseNASError(f"relax takes a torch.nn.Module, not a {type(model).__name__}.")
     example = Example.of(example_input)
-    example.by_name(model)
+    example.bind(model)
     included, excluded = _matcher(model, include, empty=True), _matcher(model, exclude, empty=False)
     with torch.inference_mode(False), fixed_randomness(model):
         return _relax(
@@ -85,34 +85,42 @@ def _relax(
     tracing = Tracing(subject, example, excluded, chosen)
     graph, traces = tracing.run()
 
-    relaxed, uses = _graph_module(model, graph, traces), weight_uses(traces)
+    uses = weight_uses(traces)
     sites, obstacles = find_sites(graph, model, uses)
     sites = [site for site in sites if chosen(site.name)]
     left = tracing.skipped | {k: v for k, v in obstacles.items() if k not in tracing.skipped}
-    relaxed.meta["skipped"] = left
     if not sites and not searched_junctions(model):
         raise _nothing_to_search(left)
-    insert_junctions(relaxed, sites, uses)
-    for node in graph.nodes:
-        node.meta.clear()
+    junctions = insert_junctions(graph, model, sites, uses)
+    relaxed = _assemble(graph, model, junctions, traces)
+    relaxed.meta["skipped"] = {name: why for name, why in left.items() if name not in junctions}
 
     checking.check(relaxed, example, expected, training=False)
     checking.check_elsewhere(relaxed, model, example)
-    for site in sites:
-        junction = relaxed.get_submodule(site.name)
-        assert isinstance(junction, Junction)
+    for junction in junctions.values():
         junction.alpha = nn.Parameter(junction.layer.weight.new_zeros(len(junction.sources)))
     return relaxed
 
 
-def _graph_module(model: nn.Module, graph: fx.Graph, traces: list[Trace]) -> fx.GraphModule:
-    modules = dict(model.named_modules())
-    known: dict[str, Any] = modules | dict(model.named_parameters()) | dict(model.named_buffers())
+def _assemble(
+    graph: fx.Graph, model: nn.Module, junctions: dict[str, Junction], traces: list[Trace]
+) -> fx.GraphModule:
+    """A module with just the parts that `graph` names."""
+    parts: dict[str, Any] = {
+        MODE: Mode().train(model.training),
+        **dict(model.named_modules()),
+        **junctions,
+    }
+    parts.update([*model.named_parameters(), *model.named_buffers()])
     for trace in reversed(traces):
-        known |= {name: tensor.detach().clone() for name, tensor in trace.constants.items()}
-    relaxed = fx.GraphModule(known | {MODE: Mode()}, graph, type(model).__name__)
+        parts |= {name: tensor.detach().clone() for name, tensor in trace.constants.items()}
+    for node in graph.nodes:
+        node.meta.clear()
+    # Built twice: only from a module does it hold its parts in the order in which they run.
+    relaxed = fx.GraphModule(fx.GraphModule(parts, graph), graph, type(model).__name__)
     for path, module in relaxed.named_modules():
-        module.training = modules.get(path, model).training
+        if module is relaxed or type(module) is nn.Module:
+            module.training = parts.get(path, model).training
     return relaxed
 
 

@@ -14,21 +14,23 @@ from densenas.space.relaxing.sites import Site, concatenated, concatenation_axis
 from densenas.space.relaxing.steps import Step
 
 
-def insert_junctions(relaxed: fx.GraphModule, sites: list[Site], uses: Counter[int]) -> None:
-    """The junctions have no α yet, so they compute exactly what the layers did."""
-    rewriter = _Rewriter(relaxed, uses)
+def insert_junctions(
+    graph: fx.Graph, model: nn.Module, sites: list[Site], uses: Counter[int]
+) -> dict[str, Junction]:
+    """Rewrites `graph` to call the returned junctions. With no α yet, they are exact."""
+    for cat in {cat for site in sites for cat in site.cats()}:
+        _take_sizes_from_a_source(cat)
+    rewriter = _Rewriter(graph, model, uses)
     # All are planned on the untouched graph, since sites share concatenations and steps.
     plans = [(site, *rewriter.plan(site)) for site in sites]
-    for plan in plans:
-        rewriter.insert(*plan)
+    junctions = {plan[0].name: rewriter.insert(*plan) for plan in plans}
     rewriter.erase_unread({step.node for site in sites for step in site.steps})
-    relaxed.delete_all_unused_submodules()
-    relaxed.recompile()
+    return junctions
 
 
 class _Rewriter:
-    def __init__(self, relaxed: fx.GraphModule, uses: Counter[int]) -> None:
-        self.relaxed, self.graph, self.uses = relaxed, relaxed.graph, uses
+    def __init__(self, graph: fx.Graph, model: nn.Module, uses: Counter[int]) -> None:
+        self.model, self.graph, self.uses = model, graph, uses
         self.position = {node: index for index, node in enumerate(self.graph.nodes)}
         self.writers: dict[fx.Node, list[fx.Node]] = {}
         for node in self.graph.nodes:
@@ -45,7 +47,7 @@ class _Rewriter:
             staying.append(first)
         sources = self._sources(site.cat, site, chain)
         nodes = [node for node, _ in sources]
-        names = source_names(nodes, self.relaxed)
+        names = source_names(nodes, self.model)
         # After a flatten, one channel is several features.
         each = chain[first].meta["call"].shape[site.axis] // sum(width for _, width in sources)
         widths = {name: width * each for name, (_, width) in zip(names, sources, strict=True)}
@@ -58,14 +60,13 @@ class _Rewriter:
         widths: dict[str, int],
         sliced: fx.Node | None,
         steps: list[Step],
-    ) -> None:
-        layer = self.relaxed.get_submodule(site.name)
+    ) -> Junction:
+        layer = self.model.get_submodule(site.name)
         modules = [module for step in steps for module in _modules(step, layer.training)]
         rank = len((sliced or site.cat).meta["call"].shape)
         dim = -1 if isinstance(layer, nn.Linear) and site.axis == rank - 1 else site.axis
         junction = Junction(widths, layer, steps=modules, dim=dim, searched=False)  # type: ignore[arg-type]
         junction.training = junction.steps.training = layer.training
-        self.relaxed.set_submodule(site.name, junction)
         if sliced:
             with self.graph.inserting_before(site.reader):
                 parts = self.graph.call_function(torch.split, (sliced, [*widths.values()], dim))
@@ -79,6 +80,7 @@ class _Rewriter:
             steps[-1].node.append(site.reader)
         site.reader.args, site.reader.kwargs = (sources,), {}
         site.reader.meta["reads"] = (parts if sliced else site.cat).meta["reads"]
+        return junction
 
     def erase_unread(self, steps: set[fx.Node]) -> None:
         """Layers whose output the original ignored stay: they may draw random numbers."""
@@ -98,7 +100,7 @@ class _Rewriter:
         if step.modules is None or not step.private:
             return step.modules is not None
         if step.node.op == "call_module":
-            module = self.relaxed.get_submodule(str(step.node.target))
+            module = self.model.get_submodule(str(step.node.target))
             vectors = [t for t in (*module.parameters(), *module.buffers()) if t.ndim]
             if any(self.uses[id(vector)] > 1 for vector in vectors):
                 return False
@@ -127,6 +129,19 @@ class _Rewriter:
         )
 
 
+def _take_sizes_from_a_source(cat: fx.Node) -> None:
+    """Otherwise, asking a concatenation for its size would keep every source alive."""
+    shape, axis, source = cat.meta["call"].shape, concatenation_axis(cat), cat
+    while concatenation_axis(source) == axis:
+        shapes = zip(concatenated(source), source.meta["call"].input_shapes, strict=True)
+        source = next(node for node, other in shapes if len(other) == len(shape))
+    for user in list(cat.users):
+        if user.target == "size" and isinstance(user.args[1], int):
+            if user.args[1] % len(shape) == axis:
+                user.replace_all_uses_with(shape[axis])
+            user.replace_input_with(cat, source)
+
+
 def _modules(step: Step, training: bool) -> list[nn.Module]:
     modules = copy.deepcopy(step.modules or [])
     return modules if step.node.op == "call_module" else [m.train(training) for m in modules]
@@ -140,6 +155,6 @@ def _serves_only(node: fx.Node, chain: set[fx.Node]) -> bool:
 
 def _has_effects(node: fx.Node) -> bool:
     if node.op in ("placeholder", "output") or node.target is runtime.when:
-        return node.target is not runtime.when or getattr(node.args[1], "op", "") == "get_attr"
+        return True
     is_random = "rand" in str(node.target) or "dropout" in str(node.target)
-    return "call" in node.meta and (node.op == "call_module" or is_random)
+    return is_random or ("call" in node.meta and node.op == "call_module")

@@ -1,7 +1,9 @@
 """What a relaxed graph calls where the original's Python made a decision."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from densenas.errors import DenseNASError
@@ -14,17 +16,33 @@ class Mode(nn.Module):
         return self.training
 
 
-def choose(case: int | None, *options: Any) -> Any:
-    return None if case is None else options[case]
+def differ(first: Any, second: Any) -> Any:
+    """1 or 0 by arithmetic, which `torch.export` keeps dynamic where it freezes a comparison."""
+    return torch.sym_min(1, torch.sym_max(first - second, second - first))
 
 
-def when(condition: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function, a module or a method by name, if the condition holds."""
-    if not condition:
-        return None
-    if isinstance(function, str):
-        return getattr(args[0], function)(*args[1:], **kwargs)
-    return function(*args, **kwargs)
+def choose(case: Any, *options: Any) -> Any:
+    if isinstance(case, torch.SymInt) and [type(option) for option in options] == [int, int]:
+        return options[0] + case * (options[1] - options[0])
+    return None if case is None else options[int(case)]
+
+
+def when(condition: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs) if condition else None
+
+
+def conditional(target: Callable | str) -> Callable:
+    """A function, or a method by name, with a new first argument: whether to call it."""
+
+    def call(condition: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if not condition:
+            return None
+        if isinstance(target, str):
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = f"maybe_{getattr(target, '__name__', target)}"
+    return call
 
 
 def look_up(outcomes: tuple, cases: tuple, where: str) -> Any:

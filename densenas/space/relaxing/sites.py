@@ -42,7 +42,8 @@ def find_sites(
     graph: fx.Graph, root: nn.Module, uses: Counter[int]
 ) -> tuple[list[Site], dict[str, str]]:
     """The sites that can be junctions, and by name the reasons why other readers cannot."""
-    sites, skipped = [], {}
+    sites: list[Site] = []
+    skipped: dict[str, str] = {}
     for cat in graph.nodes:
         axis = concatenation_axis(cat)
         if axis:

@@ -13,9 +13,10 @@ from densenas.space.channelwise import NORMS, select_channels
 from densenas.space.relaxing.trace import flatten
 
 _ALIKE = (
-    "ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Hardswish Hardsigmoid Hardtanh Softplus "
-    "Sigmoid Tanh Dropout Dropout1d Dropout2d Dropout3d AlphaDropout"
-).split()
+    *("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "CELU", "GELU", "SiLU", "Mish", "Softplus"),
+    *("Sigmoid", "Tanh", "Hardswish", "Hardsigmoid", "Hardtanh"),
+    *("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout"),
+)
 _POOLS = ("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool")
 _MODULES: dict[str, Callable[..., nn.Module]] = {
     name.lower(): getattr(nn, name)
@@ -58,7 +59,8 @@ def as_step(node: fx.Node, root: nn.Module, axis: int) -> Step | None:
 
 
 def _function_as_modules(node: fx.Node, name: str, rank: int) -> list[nn.Module] | None:
-    args, kwargs = node.args[1:], {k: v for k, v in node.kwargs.items() if k != "inplace"}
+    args: tuple[Any, ...] = node.args[1:]
+    kwargs: dict[str, Any] = {key: value for key, value in node.kwargs.items() if key != "inplace"}
     if "dropout" in name and not _is_mode(kwargs.pop("training", True)):
         return None
     if flatten((args, kwargs), fx.Node):

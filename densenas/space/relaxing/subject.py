@@ -38,11 +38,10 @@ class Subject:
     def _trace(self, example: Example, opened: Collection[str], training: bool) -> Trace:
         trace = Trace(training)
         tape = Tape(self.model, trace)
-        recorder = Recorder(tape, opened)
         example = self._bind_inputs(example, tape)
         with rehearsal(self.model, training):
             try:
-                with live_casts(self.casting.values()), recorder.watching(self.model):
+                with live_casts(self.casting.values()), Recorder(tape, opened).watching(self.model):
                     output = self.model(*example.args, **example.kwargs)
                 tape.add("output", "output", (output,))
             except Exception as error:  # The model's own code may raise anything.
@@ -54,17 +53,19 @@ class Subject:
     def _bind_inputs(self, example: Example, tape: Tape) -> Example:
         example = example.map(lambda tensor: tensor.detach().clone())
         tape.inputs = example.tensors
-        named = example.by_name(self.model)
+        named, bound = example.by_name(self.model), example.bind(self.model)
         calls = [tape.add("placeholder", name, default) for name, (_, default) in named.items()]
         for call, (name, (value, _)) in zip(calls, named.items(), strict=True):
             tape.bind(value, call)
             call.where = f"the argument '{name}'"
-            if not flatten(value, Tensor):
+            if type(value) in (int, float) and name in bound.arguments:
+                bound.arguments[name] = tape.live(value, call)
+            elif not flatten(value, Tensor):
                 tape.decide(tape.live(value, call), Decision.PIN, call.where)
             elif isinstance(value, list | tuple | dict):
                 length = tape.live(len(value), tape.add("call_function", len, (call,)))
                 tape.decide(length, Decision.PIN, call.where)
-        return example
+        return Example(bound.args, bound.kwargs)
 
 
 @contextmanager

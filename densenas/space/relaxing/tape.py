@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -41,8 +42,8 @@ class Tape:
         """The input's device and dtype, once the model has asked a tensor for them."""
 
     def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Call:
-        references = map_nested(self._reference, (tuple(args), kwargs or {}))
-        call = Call(op, target, *references, self.running[-1], frames.location(frames.caller()))
+        referred, named = map_nested(self._reference, (tuple(args), dict(kwargs or {})), _has_class)
+        call = Call(op, target, referred, named, self.running[-1], frames.location(frames.caller()))
         tensors = flatten((args, kwargs), Tensor)
         call.reads = self.memory(tensors)
         call.input_shapes = tuple(tuple(tensor.shape) for tensor in tensors)
@@ -122,6 +123,9 @@ class Tape:
             return value
         if dataclasses.is_dataclass(value):
             return self.add("call_function", type(value), (), vars(value))
+        if _has_class(value):
+            contents = (dict(value),) if isinstance(value, dict) else value
+            return self.add("call_function", type(value), contents)
         self.refuse(f"hands on a {type(value).__name__}, which a graph cannot hold")
         return None
 
@@ -135,6 +139,12 @@ class Tape:
         call = self.add("get_attr", name)
         self.bind(tensor, call)
         return call
+
+
+def _has_class(value: Any) -> bool:
+    """Whether this container has a class of its own, which the graph must call to rebuild it."""
+    named = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
+    return named or type(value) is OrderedDict
 
 
 def _reads_values(call: Call) -> bool:

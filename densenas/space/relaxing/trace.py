@@ -54,18 +54,20 @@ class Trace:
     """The globals of code that cast a size, by id."""
 
 
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+def map_nested(
+    function: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool] | None = None
+) -> Any:
     """`value` with `function` applied to all that its tuples, lists, dicts and slices hold."""
-    if isinstance(value, tuple | list):
-        items = [map_nested(function, item) for item in value]
-        if hasattr(value, "_fields"):
-            return type(value)(*items)
-        return tuple(items) if isinstance(value, tuple) else items
+    if not isinstance(value, tuple | list | dict | slice) or (whole and whole(value)):
+        return function(value)
     if isinstance(value, dict):
-        return {key: map_nested(function, item) for key, item in value.items()}
+        return {key: map_nested(function, item, whole) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_nested(function, (value.start, value.stop, value.step)))
-    return function(value)
+    items = [map_nested(function, item, whole) for item in value]
+    if hasattr(value, "_fields"):
+        return type(value)(*items)
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def flatten(value: Any, kind: Any = object) -> list:

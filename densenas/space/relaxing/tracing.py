@@ -63,7 +63,9 @@ class Tracing:
                 break
         sites, skipped = find_sites(merge([trace]), self.subject.model, trace.uses)
         self.skipped |= skipped
-        self.skipped |= {s.name: "it was not chosen" for s in sites if not self.chosen(s.name)}
+        unwanted = [site.name for site in sites if not self.chosen(site.name)]
+        unwanted += sorted(filter(self.excluded, trace.concatenating))
+        self.skipped |= dict.fromkeys(unwanted, "include or exclude leaves it out")
         nodes = [
             node
             for site in sites
