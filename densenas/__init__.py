@@ -4,21 +4,49 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from densenas.deploy.onnx_file import export as export
     from densenas.errors import DenseNASError as DenseNASError
+    from densenas.runs.contract import check_space as check_space
+    from densenas.runs.model_file import load as load
+    from densenas.searching.darts import search as search
+    from densenas.searching.derivation import Derivation as Derivation
+    from densenas.searching.derivation import derive as derive
     from densenas.space.derived import extract as extract
     from densenas.space.genotype import Genotype as Genotype
     from densenas.space.junction import Junction as Junction
     from densenas.space.relaxing.relax import relax as relax
+    from densenas.sr.task import SuperResolution as SuperResolution
+    from densenas.training.distillation import Distillation as Distillation
+    from densenas.training.loader_task import Task as Task
+    from densenas.training.progress import Progress as Progress
+    from densenas.training.progress import TensorBoard as TensorBoard
+    from densenas.training.retraining import retrain as retrain
+    from densenas.training.task import validate as validate
+    from densenas.viz.graphs import plot as plot
 
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that `densenas --help` does not wait for torch.
 _EXPORTS = {
     "DenseNASError": "errors",
+    "Derivation": "searching.derivation",
+    "Distillation": "training.distillation",
     "Genotype": "space.genotype",
     "Junction": "space.junction",
+    "Progress": "training.progress",
+    "SuperResolution": "sr.task",
+    "Task": "training.loader_task",
+    "TensorBoard": "training.progress",
+    "check_space": "runs.contract",
+    "derive": "searching.derivation",
+    "export": "deploy.onnx_file",
     "extract": "space.derived",
+    "load": "runs.model_file",
+    "plot": "viz.graphs",
     "relax": "space.relaxing.relax",
+    "retrain": "training.retraining",
+    "search": "searching.darts",
+    "validate": "training.task",
 }
 __all__ = list(_EXPORTS)
 

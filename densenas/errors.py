@@ -9,10 +9,10 @@ class DenseNASError(Exception):
 
     >>> import densenas
     >>> try:
-    ...     densenas.DeriveSettings(budget="a third")
+    ...     densenas.Genotype.load("missing.json")
     ... except densenas.DenseNASError as error:
     ...     print(error)
-    budget: 'a third' is not a budget. Give a share (33%), a count (200K) or a time (20ms).
+    There is no genotype file at missing.json.
     """
 
 

@@ -23,3 +23,9 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that killed processes left. Nothing else may be writing to `folder`."""
+    for partial in folder.rglob(".partial-*"):
+        partial.unlink()

@@ -30,7 +30,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise _explained(error, type(self)) from None
 
-    # Without this, pydantic would call __init__ for nested groups, and errors would lose their path.
+    # Otherwise pydantic calls __init__ for nested groups, and errors lose their path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @field_validator("*", mode="before")

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from densenas import Junction
 
-from .parts import DenseBlock, Depth, Reconstruction, Scale, Tail, Width, conv3x3
+from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width, conv3x3
 
 
 class ASDCN(nn.Module):
@@ -16,11 +16,11 @@ class ASDCN(nn.Module):
         channels: the width of every layer before the tail.
         tail_channels: the width of the `attention` tail.
         search_fusion: also search what each block's 1×1 fusion reads.
+        centre_input: subtract mid-grey first, which lets fewer ReLUs die at high rates.
         zero_start: start the last convolution at zero, and so from the bilinear enlargement.
     """
 
     presets = Path(__file__).with_name("asdcn.yaml")
-    width_options = ("channels",)
 
     def __init__(
         self,
@@ -31,10 +31,11 @@ class ASDCN(nn.Module):
         tail: Tail = "attention",
         tail_channels: Width = 24,
         search_fusion: bool = False,
+        centre_input: bool = False,
         zero_start: bool = False,
     ) -> None:
         super().__init__()
-        self.head = conv3x3(3, channels)
+        self.head = Head(channels, centre_input)
         self.blocks = nn.ModuleList(
             DenseBlock(channels, channels, layers, search_fusion=search_fusion)
             for _ in range(blocks)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densenas import Junction
 
-from .parts import DenseBlock, Depth, Reconstruction, Scale, Tail, Width, conv3x3
+from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width
 
 
 class Cascade(nn.Module):
@@ -63,11 +63,11 @@ class CRDN(nn.Module):
         cascade: if false, the RSDBs form a plain chain, as in RDN.
         residual_scale: the factor on each RSDB's residual; 1 switches scaling off.
         tail_channels: the width of the `attention` tail.
+        centre_input: subtract mid-grey first, which lets fewer ReLUs die at high rates.
         zero_start: start the last convolution at zero, and so from the bilinear enlargement.
     """
 
     presets = Path(__file__).with_name("crdn.yaml")
-    width_options = ("channels", "growth")
     search_layers = True
     search_links = True
 
@@ -83,6 +83,7 @@ class CRDN(nn.Module):
         residual_scale: Annotated[float, Field(gt=0, le=1)] = 0.1,
         tail: Tail = "subpixel",
         tail_channels: Width = 24,
+        centre_input: bool = False,
         zero_start: bool = False,
     ) -> None:
         super().__init__()
@@ -99,7 +100,7 @@ class CRDN(nn.Module):
                 for _ in range(count)
             ]
 
-        self.head = conv3x3(3, channels)
+        self.head = Head(channels, centre_input)
         self.cascade: nn.Module
         if cascade:
             crsdbs = [

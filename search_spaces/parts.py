@@ -48,6 +48,16 @@ class DenseBlock(nn.Module):
         return x + (residual if self.residual_scale == 1 else residual * self.residual_scale)
 
 
+class Head(nn.Module):
+    def __init__(self, channels: int, centre_input: bool) -> None:
+        super().__init__()
+        self.centre_input = centre_input
+        self.conv = conv3x3(3, channels)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.conv(image - 0.5 if self.centre_input else image)
+
+
 class PixelAttention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -96,12 +96,12 @@ class Search(Loop):
     def _watch_genotype(self) -> None:
         """A genotype that has never changed has not settled: α has yet to move."""
         states, steps = threshold_states(self.wiring.shares(), self.threshold), self.settings.steps
+        patience = self.settings.patience * steps
         if states != self._states:
             self._states, self._changed_at = states, self.step
-        elif self._changed_at is not None:
-            if self.step - self._changed_at >= self.settings.patience * steps:
-                self._settled_at = self.step
-                self.end = min(self.end, self.step + 1 + round(COOL_DOWN * steps))
+        elif self._changed_at is not None and self.step - self._changed_at >= patience:
+            self._settled_at = self.step
+            self.end = min(self.end, self.step + 1 + round(COOL_DOWN * steps))
 
 
 def search(

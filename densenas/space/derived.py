@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from densenas.space.channelwise import select_channels
 from densenas.space.genotype import Genotype, State, States
-from densenas.space.junction import Conv, Junction, Layer
+from densenas.space.junction import Conv, Junction, Layer, searched_junctions
 from densenas.space.tracing import trace
 from densenas.space.wiring import Wiring, junction_inputs
 
@@ -53,7 +53,18 @@ def extract(model: nn.Module, genotype: Genotype) -> fx.GraphModule:
     return derived
 
 
-def columns(widths: Sequence[int], states: States, state: State) -> Tensor:
+def untrained(supernet: nn.Module, genotype: Genotype) -> fx.GraphModule:
+    """From a fresh supernet, with weights as large as for layers built with this fan-in."""
+    network = extract(supernet, genotype)
+    for name, junction in searched_junctions(supernet).items():
+        kept = _kept(genotype.junctions[name])
+        weights = [network.get_parameter(f"{name}.{state}.weight") for state in kept]
+        for weight in weights:
+            weight.data *= (junction.layer.weight.numel() / sum(map(Tensor.numel, weights))) ** 0.5
+    return network
+
+
+def _columns(widths: Sequence[int], states: States, state: State) -> Tensor:
     """The indices of the channels whose source is in `state`."""
     chosen = torch.tensor([s == state for s in states.values()], device="cpu")
     return chosen.repeat_interleave(torch.tensor(widths, device="cpu")).nonzero().flatten()
@@ -69,11 +80,11 @@ def _plain_layers(junction: Junction, states: States) -> nn.ModuleDict:
     layers = nn.ModuleDict()
     gated, bias = junction.gated_weight().detach(), junction.layer.bias
     for state in _kept(states):
-        weight = gated[:, columns(junction.widths, states, state)]
+        weight = gated[:, _columns(junction.widths, states, state)]
         layers[state] = _resized(junction.layer, weight, bias, pointwise=state == "pointwise")
         bias = None
         if len(junction.steps):
-            channels = columns(list(junction.sources.values()), states, state)
+            channels = _columns(list(junction.sources.values()), states, state)
             layers[f"{state}_steps"] = select_channels(junction.steps, channels, junction.channels)
     return layers
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import networkx as nx
@@ -14,9 +16,18 @@ from densenas.space.cost import Cost, count_multi_adds
 from densenas.space.genotype import STATES, Genotype, State, States
 from densenas.space.junction import Junction
 from densenas.space.tracing import mutates_input, trace
+from densenas.stored import JsonFile
 
 RESULT = "result"
 ALWAYS = 0
+
+
+class GenotypeError(DenseNASError):
+    """A genotype that does not fit. `keys` lead to the place in it: a junction, then a source."""
+
+    def __init__(self, problem: str, *keys: str) -> None:
+        super().__init__(problem)
+        self.keys = keys
 
 
 class Wiring:
@@ -70,10 +81,17 @@ class Wiring:
             read = self.nodes[name] in alive
             result[name] = {s: junctions[name][s] if read else "cut" for s in junction.sources}
             if read and set(result[name].values()) == {"cut"}:
-                raise DenseNASError(
-                    f"Every source of '{name}' is cut, but another layer reads it. Keep one."
-                )
+                problem = f"Every source of '{name}' is cut, but another layer reads it. Keep one."
+                raise GenotypeError(problem, name)
         return Genotype(result, wiring=self)
+
+    def load_genotype(self, path: Path) -> Genotype:
+        """From a file, whose line is named if it does not fit."""
+        stored = Genotype.load(path)
+        try:
+            return replace(self.genotype(stored.junctions), shares=stored.shares)
+        except GenotypeError as error:
+            raise JsonFile(path, "genotype").error(["junctions", *error.keys], str(error)) from None
 
     def shares(self) -> dict[str, dict[str, float]]:
         return {name: junction.shares() for name, junction in self.junctions.items()}
@@ -168,14 +186,17 @@ class Wiring:
     def _check(self, junctions: Mapping[str, States]) -> None:
         _same_names("junction", junctions, self.junctions)
         for name, junction in self.junctions.items():
-            _same_names(f"source of '{name}' named", junctions[name], junction.sources)
+            _same_names(f"source of '{name}' named", junctions[name], junction.sources, name)
             for source, state in junctions[name].items():
                 if state not in STATES:
-                    raise DenseNASError(f"{state!r} is no state. {suggestion(str(state), STATES)}")
+                    problem = f"{state!r} is no state. {suggestion(str(state), STATES)}"
+                    raise GenotypeError(problem, name, source)
                 if state == "pointwise" and not junction.has_pointwise:
-                    raise DenseNASError(
+                    raise GenotypeError(
                         f"'{source}' of '{name}' cannot be pointwise: that needs an odd kernel "
-                        "above 1. Make it full or cut."
+                        "above 1. Make it full or cut.",
+                        name,
+                        source,
                     )
 
 
@@ -186,16 +207,21 @@ def junction_inputs(node: fx.Node) -> list[fx.Node]:
     return list(sources)  # type: ignore[arg-type]
 
 
-def _same_names(what: str, given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+def _same_names(
+    what: str, given: Mapping[str, Any], known: Mapping[str, Any], *within: str
+) -> None:
     for name in given:
         if name not in known:
-            raise DenseNASError(
+            raise GenotypeError(
                 f"The genotype does not fit this network, which has no {what} '{name}'. "
-                f"{suggestion(name, known)}"
+                f"{suggestion(name, known)}",
+                *within,
+                name,
             )
     for name in known:
         if name not in given:
-            raise DenseNASError(
+            raise GenotypeError(
                 f"The genotype does not fit this network: it lacks the {what} '{name}'. "
-                "Use the space and options that it was made for."
+                "Use the space and options that it was made for.",
+                *within,
             )

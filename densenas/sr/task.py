@@ -27,6 +27,11 @@ _LARGEST_CROP = 288
 _MOST_VALIDATED = 100
 
 
+def example_720p(scale: int) -> tuple[Tensor]:
+    """The input that makes a 720p picture, at which the literature counts multiply-adds."""
+    return (torch.empty(1, 3, 720 // scale, 1280 // scale, device="meta"),)
+
+
 class SuperResolution(BaseTask):
     """Learns to undo a reduction by `scale`, on your images or on embedded photographs.
 
@@ -105,8 +110,7 @@ class SuperResolution(BaseTask):
         return mean_scores([score(enlarge(low), high, self.scale) for low, high in self._crops])
 
     def example(self) -> tuple[Tensor]:
-        """The input that makes a 720p picture, at which the literature counts multiply-adds."""
-        return (torch.empty(1, 3, 720 // self.scale, 1280 // self.scale, device="meta"),)
+        return example_720p(self.scale)
 
     def fingerprint(self) -> str:
         return self._images.fingerprint

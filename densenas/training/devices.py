@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
 from densenas.space.tracing import mode
-from densenas.training.task import BaseTask, Batch
+from densenas.training.task import Batch
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is CUDA, else Apple's GPU, else the CPU. Under torchrun each rank takes its own GPU."""
+    """`auto` is CUDA, else Apple's GPU, else the CPU. Under torchrun each rank has its own."""
     counts = {"cuda": torch.cuda.device_count(), "mps": torch.mps.device_count(), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, index = (present[0] if name == "auto" else str(name)).partition(":")
@@ -40,16 +40,19 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 class Placement:
-    """Moves a task's batches to a model: to its device and precision, channels-last if it can."""
+    """Moves batches to a model: to its device and precision, and channels-last if it can.
 
-    def __init__(self, model: nn.Module, task: BaseTask) -> None:
+    Args:
+        example: arguments with which to try the model.
+    """
+
+    def __init__(self, model: nn.Module, example: tuple[Any, ...]) -> None:
         like = next(model.parameters())
         self.device, self.dtype = like.device, like.dtype
         self._layout = torch.channels_last
-        inputs = task.inputs(self(next(task.batches("all", 0))))
         try:
             with mode(model, training=False), torch.no_grad():
-                model(*inputs)
+                model(*self(tree_map_only(Tensor, Tensor.clone, example)))
         except RuntimeError:  # it calls view() on activations; any other fault will come again
             self._layout = torch.contiguous_format
 

@@ -1,16 +1,20 @@
 """Several processes under torchrun. With one process, each function here does nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from densenas.errors import DenseNASError
 from densenas.training.devices import pick_device
 from densenas.training.task import Batch, batch_size
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -75,3 +79,19 @@ def copy_first(tensors: Sequence[Tensor]) -> None:
     if world_size() > 1:
         for tensor in tensors:
             dist.broadcast(tensor.detach(), 0)
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Rank 0 does the work, and every rank gets its result or its refusal."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except DenseNASError as error:
+            outcome[1] = str(error)
+    dist.broadcast_object_list(outcome, 0, device=torch.device("cpu"))
+    if outcome[1] is not None:
+        raise DenseNASError(outcome[1])
+    return outcome[0]

@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, model: nn.Module, task: BaseTask, settings: TrainSettings) -> None:
         self.model, self.task = model, task
-        self.place = Placement(model, task)
+        self.place = Placement(model, task.inputs(next(task.batches("all", 0))))
         self.alphas = [j.alpha for j in searched_junctions(model).values() if j.alpha is not None]
         held_out = {id(alpha) for alpha in self.alphas}
         self.weights = {

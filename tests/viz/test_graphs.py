@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from densenas.search_spaces.asdcn import ASDCN
-from densenas.search_spaces.crdn import CRDN
 from torch import nn
 
 import densenas
 from densenas import DenseNASError, Genotype
+from densenas.search_spaces.asdcn import ASDCN
+from densenas.search_spaces.crdn import CRDN
 from densenas.space.wiring import Wiring
 from densenas.viz.graphs import block_names, plot
 

@@ -1,0 +1,179 @@
+"""`run`, `search`, `derive` and `retrain`: check all, open the run, go through the stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from densenas.errors import DenseNASError
+from densenas.runs import user_code
+from densenas.runs.config import Request
+from densenas.runs.front import Front, front
+from densenas.runs.opening import newest_run, opened, setup_for
+from densenas.runs.results import Derived, Trained
+from densenas.runs.run_folder import RunFolder
+from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
+from densenas.runs.session import Session
+from densenas.runs.setup import Setup
+from densenas.runs.stages import Stages
+from densenas.runs.yaml_files import Given
+from densenas.searching.rule import Rule
+from densenas.searching.threshold import DEFAULT_THRESHOLD
+from densenas.space.genotype import Genotype
+from densenas.training import ranks
+
+
+@dataclass
+class Summary:
+    run: Path
+    derived: Derived
+    search: Trained | None = None
+    paper_rule: Derived | None = None
+    """The threshold rule, beside a budget that the user did not ask for."""
+    retrained: Trained | None = None
+    bicubic: dict[str, float] | None = None
+    """On the validation images."""
+    tests: list[Row] = field(default_factory=list)
+
+
+def search(path: Path | None, request: Request, session: Session) -> Summary:
+    setup = _checked(setup_for(path, request, session))
+    with opened(path, setup) as folder:
+        return _search(Stages(folder, setup))
+
+
+def run(path: Path | None, request: Request, session: Session, tests: Sequence[Path]) -> Summary:
+    setup = _checked(setup_for(path, request, session))
+    sets = open_test_sets(tests, setup)
+    with opened(path, setup) as folder:
+        stages = Stages(folder, setup)
+        summary = _search(stages)
+        summary.retrained = stages.retrain(summary.derived)
+        stages.point_to(summary.retrained)
+        summary.bicubic = baseline_metrics(setup)
+        if sets and ranks.rank() == 0:
+            names = ["bicubic", str(folder.path)]
+            upscalers = open_upscalers(names, None, setup.config.space["name"], setup.device)
+            summary.tests = [score(upscaler, images) for images in sets for upscaler in upscalers]
+        return summary
+
+
+def derive(path: Path | None, request: Request, session: Session) -> Summary:
+    path, setup = _for_deriving(path, request, session)
+    rule = setup.rule
+    with opened(path, setup, changeable=("derive",)) as folder:
+        stages = _with_supernet(Stages(folder, setup))
+        derived = stages.derive(rule)
+        stages.draw(derived)
+        stages.point_to(derived)
+        return Summary(folder.path, derived, search=stages.search())
+
+
+def derive_front(path: Path | None, request: Request, session: Session) -> Front:
+    for key in {"derive.budget", "derive.threshold"} & request.given.keys():
+        raise DenseNASError(f"--front tries budgets of its own. Drop {request.given[key].origin}.")
+    every_size = Request([*request.layers, {"derive.budget": Given("100%", "--front")}])
+    path, setup = _for_deriving(path, every_size, session)
+    rule = setup.rule
+    with opened(path, setup, changeable=("derive",)) as folder:
+        return front(_with_supernet(Stages(folder, setup)), rule)
+
+
+def retrain(path: Path | None, request: Request, session: Session, genotype: str | None) -> Summary:
+    stands_alone = genotype is not None and "space.name" in request.given
+    if path is None and not stands_alone:
+        path = newest_run(session)
+    elif path is not None and not stands_alone:
+        RunFolder.open(path)
+    elif request.value("weights") is not None and not (path and RunFolder(path).exists):
+        request = _without_search(request)
+    setup = setup_for(path, request, session)
+    setup.check()
+    wanted = _wanted_genotype(genotype, path, setup)
+    with opened(path, setup, changeable=("retrain", "data", "loss", "scale", "seed")) as folder:
+        stages = Stages(folder, setup)
+        derived = ranks.on_first(lambda: _derivation_with(wanted, folder)) or _adopt(wanted, stages)
+        if derived.model is None and not setup.config.retrain.from_scratch:
+            session.note("There are no searched weights to inherit, so this trains from scratch.")
+            settings = setup.config.retrain.but(from_scratch=True)
+            stages = Stages(folder, setup.but(retrain=settings))
+        stages.draw(derived)
+        retrained = stages.retrain(derived)
+        stages.point_to(retrained)
+        return Summary(folder.path, derived, retrained=retrained, bicubic=baseline_metrics(setup))
+
+
+def _checked(setup: Setup) -> Setup:
+    _ = setup.rule
+    setup.check()
+    return setup
+
+
+def _search(stages: Stages) -> Summary:
+    searched, rule, asked = stages.search(), stages.setup.rule, stages.config.derive
+    summary = Summary(stages.path, stages.derive(rule), search=searched)
+    stages.draw(summary.derived)
+    if not stages.folder.has_model:
+        stages.point_to(summary.derived)
+    if rule.budget is not None and asked.budget is None:
+        summary.paper_rule = stages.derive(Rule(threshold=DEFAULT_THRESHOLD, repair=rule.repair))
+    return summary
+
+
+def _for_deriving(
+    path: Path | None, request: Request, session: Session
+) -> tuple[Path | None, Setup]:
+    """A trained model needs no search: with --weights, a new run stands in for one."""
+    trained = request.value("weights") is not None
+    if trained and path is None:
+        newest = RunFolder.newest()
+        same = newest is not None and _has_weights(newest, request)
+        path = newest_run(session) if same else None
+    elif path is None:
+        path = newest_run(session)
+    if trained and (path is None or not RunFolder(path).exists):
+        return path, _checked(setup_for(path, _without_search(request), session))
+    assert path is not None
+    return RunFolder.open(path).path, setup_for(path, request, session)
+
+
+def _without_search(request: Request) -> Request:
+    """A search of no steps leaves the trained model as the supernet."""
+    return Request([*request.layers, {"search.steps": Given(0, "--weights")}])
+
+
+def _has_weights(folder: RunFolder, request: Request) -> bool:
+    stored = folder.read()["settings"]
+    space = user_code.label(str(request.value("space.name", stored["space.name"])))
+    weights = str(Path(str(request.value("weights"))).expanduser().absolute())
+    return (space, weights) == (stored["space.name"], stored["weights"])
+
+
+def _with_supernet(stages: Stages) -> Stages:
+    if stages.config.search.steps == 0:
+        stages.search()
+    return stages
+
+
+def _wanted_genotype(name: str | None, path: Path | None, setup: Setup) -> Genotype:
+    if name == "dense":
+        return setup.wiring.dense()
+    if name is None:
+        assert path is not None
+        # The file, not the model's copy of it: the user may have edited it.
+        name = str(RunFolder(path).current_model().with_name("genotype.json"))
+    return setup.wiring.load_genotype(Path(name))
+
+
+def _derivation_with(genotype: Genotype, folder: RunFolder) -> Derived | None:
+    """The current derivation if it has this genotype."""
+    current = Derived.find(folder.current_model().parent) if folder.has_model else None
+    return current if current and current.junctions == genotype.junctions else None
+
+
+def _adopt(genotype: Genotype, stages: Stages) -> Derived:
+    """The supernet is that of the run's own scale, whatever this training's is."""
+    _with_supernet(stages)
+    scale = stages.folder.read()["settings"]["scale"]
+    if scale != stages.config.scale:
+        stages = Stages(stages.folder, stages.setup.but(scale=scale))
+    return stages.adopt(genotype)

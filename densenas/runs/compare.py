@@ -1,0 +1,164 @@
+"""The searched genotype beside controls, with the same recipe, data, steps and seeds."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from densenas.runs import user_code
+from densenas.runs.config import Request
+from densenas.runs.narrowing import WIDTH_OPTIONS, fitted_options
+from densenas.runs.opening import forbidden_changes, newest_run, opened, setup_for
+from densenas.runs.results import Derived, Trained
+from densenas.runs.run_folder import RunFolder
+from densenas.runs.scoring import open_test_sets, open_upscalers
+from densenas.runs.session import Session
+from densenas.runs.setup import Setup
+from densenas.runs.stages import Stages
+from densenas.runs.verdict import Comparison, Entry, contenders, in_words
+from densenas.searching.budget import Budget
+from densenas.searching.controls import ranked_by_alpha, rule_of_thumb, shuffled
+from densenas.searching.rule import Rule
+from densenas.space.genotype import Genotype
+from densenas.space.wiring import Wiring
+from densenas.sr.evaluation import ScoringSet
+from densenas.sr.pairs import text_digest
+from densenas.stored import JsonFile, write_json
+
+_NO_WIDTH = f"the space has no option ({', '.join(WIDTH_OPTIONS)}) that brings it to this cost"
+_REFITTED: dict[str, Callable[[Wiring], Genotype]] = {
+    "narrow": Wiring.dense,
+    "thumb": rule_of_thumb,
+}
+
+
+def compare(
+    path: Path | None,
+    request: Request,
+    session: Session,
+    seeds: int,
+    tests: Sequence[Path] = (),
+    inherited: bool = False,
+) -> Comparison:
+    """Each seed has a search of its own, in a run of its own under `seeds/`."""
+    path, setup = _run_to_compare_in(path, request, session)
+    rule, sets = setup.rule, open_test_sets(tests, setup)
+    setup.check()
+    numbers = list(range(setup.config.seed, setup.config.seed + seeds))
+    entries: dict[str, list[Entry]] = {}
+    with opened(path, setup, changeable=("derive",)) as folder:
+        for seed in numbers:
+            own = folder.path if seed == numbers[0] else folder.path / "seeds" / str(seed)
+            seeded = setup.but(seed=seed)
+            with (
+                nullcontext(folder)
+                if own == folder.path
+                else opened(own, seeded, ("derive",)) as run
+            ):
+                stages = Stages(run, seeded)
+                for name, derived, result in _networks(stages, rule, inherited):
+                    entries.setdefault(name, []).append(_entry(stages, derived, result, sets))
+        table = contenders(entries, higher_is_better=setup.task.higher_is_better)
+        comparison = Comparison(
+            run=str(folder.path),
+            rule=str(rule),
+            metric=setup.task.metric,
+            scored_on=[str(images.folder) for images in sets] or ["validation"],
+            seeds=numbers,
+            contenders=table,
+            skipped=dict.fromkeys(
+                sorted(_REFITTED.keys() - {row.name for row in table}), _NO_WIDTH
+            ),
+            verdict=in_words(table),
+        )
+        # Named for its content, so that one with more seeds or sets replaces no other.
+        name = f"{rule.name}-{text_digest([repr(table)])[:8]}.json"
+        write_json(folder.path / "compare" / name, "comparison", asdict(comparison))
+        return comparison
+
+
+def _run_to_compare_in(
+    path: Path | None, request: Request, session: Session
+) -> tuple[Path | None, Setup]:
+    """Without --run: the newest run if the settings are its own, and otherwise a new one."""
+    newest = RunFolder.newest() if path is None else None
+    if newest is not None:
+        stored = newest.read()["settings"]
+        space = user_code.label(str(request.value("space.name", stored["space.name"])))
+        if space == stored["space.name"]:
+            setup = setup_for(newest.path, request, session)
+            if not forbidden_changes(newest, setup, ("derive",)):
+                return newest_run(session), setup
+    return path, setup_for(path, request, session)
+
+
+def _networks(
+    stages: Stages, rule: Rule, inherited: bool
+) -> Iterator[tuple[str, Derived, Trained | Derived]]:
+    config, seed = stages.config, stages.config.seed
+    recipe = config.retrain.but(from_scratch=True)
+
+    def trained(name: str, derived: Derived, **changes: Any) -> tuple[str, Derived, Trained]:
+        stages.session.note(f"Seed {seed}: {name}")
+        setup = stages.setup.but(**{"retrain": recipe} | changes)
+        return name, derived, Stages(stages.folder, setup).retrain(derived)
+
+    stages.session.note(f"Seed {seed}: search")
+    searched_steps = stages.search().steps
+    searched = stages.derive(rule)
+    if not stages.folder.has_model:
+        stages.point_to(searched)
+    wiring = stages.deriver.wiring
+    genotype, dense = (
+        wiring.genotype(searched.junctions),
+        stages.adopt(wiring.dense(), "control-dense"),
+    )
+    yield trained("searched", searched)
+    yield trained("dense", dense)
+    for name, control in [
+        ("shuffled", shuffled(wiring, genotype, seed)),
+        ("alpha", ranked_by_alpha(wiring, genotype)),
+    ]:
+        yield trained(name, stages.adopt(control, f"{searched.name}-{name}"))
+    limit: float = wiring.cost(genotype)[rule.measure]
+    if rule.budget is not None and rule.cost != "latency":  # they may use what the search left over
+        limit = Budget.parse(rule.budget).limit(stages.deriver.dense_cost[rule.measure])
+    for name, genotype_of in _REFITTED.items():
+        if options := fitted_options(stages.setup.blueprint, genotype_of, rule.measure, limit):
+            space = config.space | options
+            other = Stages(stages.folder, stages.setup.but(space=space, weights=None))
+            derived = other.adopt(genotype_of(other.setup.wiring), f"{searched.name}-{name}")
+            yield trained(name, derived, space=space, weights=None)
+    if inherited:
+        yield "repaired", searched, searched
+        yield trained("inherited", searched, retrain=recipe.but(from_scratch=False))
+        yield trained(
+            "dense-longer", dense, retrain=recipe.but(steps=searched_steps + recipe.steps)
+        )
+
+
+def _entry(
+    stages: Stages, derived: Derived, result: Trained | Derived, sets: Sequence[ScoringSet]
+) -> Entry:
+    assert result.metrics is not None and result.model is not None
+    scores = {
+        str(images.folder): _psnr(stages, stages.path / result.model, images) for images in sets
+    }
+    validation = result.metrics[stages.setup.task.metric]
+    score = statistics.fmean(scores.values()) if scores else validation
+    return Entry(derived.params, derived.multi_adds, score, {"validation": validation} | scores)
+
+
+def _psnr(stages: Stages, model: Path, images: ScoringSet) -> float:
+    """Kept beside the model, so that a resumed comparison does not score it again."""
+    kept = model.with_name(f"{model.stem}-on-{images.fingerprint}.json")
+    if not kept.exists():
+        space, device = stages.config.space["name"], stages.setup.device
+        (upscaler,) = open_upscalers([str(model)], None, space, device)
+        write_json(kept, "score", asdict(images.score(upscaler.network, upscaler.trained_on)))
+    scores = JsonFile(kept, "score").content
+    for note in scores["notes"]:
+        stages.session.note(note)
+    return scores["psnr"]

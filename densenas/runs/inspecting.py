@@ -1,0 +1,64 @@
+"""What `info`, `plot` and `export` do with a model or a space."""
+
+from pathlib import Path
+
+from densenas.deploy.onnx_file import export, require_onnx
+from densenas.errors import DenseNASError
+from densenas.runs.config import Request
+from densenas.runs.model_file import Model
+from densenas.runs.opening import newest_run
+from densenas.runs.results import Size, size_of
+from densenas.runs.run_folder import RunFolder
+from densenas.runs.session import Session
+from densenas.runs.setup import Setup
+from densenas.space.genotype import Genotype
+from densenas.viz.graphs import plot
+
+
+def model_name(model: str | None, run: Path | None, session: Session) -> str:
+    if model is not None and run is not None:
+        raise DenseNASError("Give --model or --run, not both.")
+    return model or str(RunFolder.open(run).path if run else newest_run(session))
+
+
+def model_size(name: str, request: Request) -> Size:
+    for key in request.given.keys() - {"space.name"}:
+        origin = request.given[key].origin
+        raise DenseNASError(f"A model has its settings in it. Give a model or {origin}, not both.")
+    space = request.value("space.name")
+    genotype = Model.open(Path(name), space).genotype
+    assert genotype.wiring is not None
+    return size_of(genotype, genotype.wiring)
+
+
+def space_size(request: Request, genotype: Path | None, session: Session) -> Size:
+    wiring = Setup(request.resolve(), session).wiring
+    return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
+
+
+def plot_model(name: str, space: str | None, out: Path | None, block: str | None) -> Path:
+    """Without `out` the picture goes beside the model, unless it is there already."""
+    path = RunFolder.open(Path(name)).current_model() if Path(name).is_dir() else Path(name)
+    genotype = Genotype.load(path) if path.suffix == ".json" else Model.open(path, space).genotype
+    if out is None:
+        in_run = (path.parent / "result.json").exists()
+        stem = "-".join(filter(None, ["blocks" if in_run else path.stem, block]))
+        out = path.parent / f"{stem.replace('/', '-')}.svg"
+        if out.exists() and in_run and path.suffix != ".json":
+            return out
+        refuse_existing(out)
+    plot(genotype, out, block)
+    return out
+
+
+def export_model(name: str, space: str | None, out: Path, half: bool, free_batch: bool) -> None:
+    if out.suffix.lower() != ".onnx":
+        raise DenseNASError(f"--out must end in .onnx, which {out} does not.")
+    require_onnx()
+    model = Model.open(Path(name), space)
+    export(model.network, model.blueprint.example(), out, half=half, free_batch=free_batch)
+
+
+def refuse_existing(out: Path) -> None:
+    if out.exists():
+        raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")

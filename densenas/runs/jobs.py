@@ -1,0 +1,62 @@
+"""One training in a folder of its own: settings, checkpoint, metrics, and at last a result."""
+
+import json
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from densenas.errors import DenseNASError, Diverged
+from densenas.files import write_text
+from densenas.runs.results import Trained
+from densenas.runs.run_folder import changes
+from densenas.runs.session import Session
+from densenas.stored import JsonFile, header, write_json
+from densenas.training import ranks
+from densenas.training.loop import Loop, Outcome
+from densenas.training.progress import Progress
+
+
+def run_job(loop: Loop, folder: Path, session: Session) -> Outcome:
+    def log(progress: Progress) -> None:
+        # Written whole, so that a resumed run neither repeats nor lacks a line.
+        if progress.metrics is not None:
+            lines = [json.dumps(header("metrics") | record) for record in progress.history]
+            write_text(folder / "metrics.jsonl", "\n".join(lines) + "\n")
+
+    checkpoint = folder / "checkpoint.safetensors"
+    if checkpoint.exists():
+        session.note(f"Resuming from {checkpoint}.")
+    try:
+        with session.saving_first():
+            return loop.run([log, session.progress], checkpoint, session.should_stop)
+    except Diverged as error:
+        if ranks.rank() == 0:
+            write_text(folder / "failed.txt", f"{error}\n")
+        raise
+
+
+def job_folder(parent: Path, stem: str, identity: Mapping[str, Any]) -> Path:
+    """The folder of the training with these settings: a new one, if none has them yet."""
+    unfinished = []
+    for file in sorted(parent.glob("*/settings.json")):
+        differences = changes(JsonFile(file, "training").content["identity"], identity)
+        if not differences:
+            return file.parent
+        ended = Trained.find(file.parent) or (file.parent / "failed.txt").exists()
+        if not ended and file.parent.name.startswith(stem):
+            unfinished.append((file.parent, differences))
+    for folder, differences in unfinished:
+        raise DenseNASError(
+            f"{folder} is unfinished, and has other settings: {'; '.join(differences.values())}.\n"
+            "Repeat its command to finish it, or delete that folder."
+        )
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    folder = next(
+        parent / name
+        for name in names
+        if not (parent / name / "settings.json").exists()
+        and not (parent / f"{name}.safetensors").exists()
+    )
+    write_json(folder / "settings.json", "training", {"identity": dict(identity)})
+    return folder

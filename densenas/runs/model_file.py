@@ -1,0 +1,91 @@
+"""A derived network in one `.safetensors` file, with all that it takes to rebuild it."""
+
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+from pydantic import ConfigDict
+from torch import nn
+
+import densenas
+from densenas.errors import DenseNASError
+from densenas.runs import user_code
+from densenas.runs.blueprint import Blueprint, load_state
+from densenas.runs.run_folder import RunFolder
+from densenas.settings import SettingError, Settings
+from densenas.space.derived import extract
+from densenas.space.genotype import Genotype, States
+from densenas.training.tensor_files import read_tensors, write_tensors
+
+
+class _Metadata(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    blueprint: Blueprint
+    genotype: dict[str, States]
+    shares: dict[str, dict[str, float]]
+    trained_on: list[str]
+    version: str
+
+
+@dataclass(frozen=True)
+class Model:
+    network: nn.Module
+    genotype: Genotype
+    blueprint: Blueprint
+    trained_on: list[str]
+    """Hashes of the training images, so that a score on one of them can say so."""
+
+    def save(self, path: Path) -> None:
+        metadata = _Metadata(
+            blueprint=self.blueprint.but(space=user_code.label(self.blueprint.space)),
+            genotype=self.genotype.junctions,
+            shares=self.genotype.shares,
+            trained_on=self.trained_on,
+            version=densenas.__version__,
+        )
+        write_tensors(path, "model", metadata.model_dump(mode="json"), self.network.state_dict())
+
+    @classmethod
+    def open(cls, path: Path, space: str | None = None) -> "Model":
+        """From a model file or a run folder. `space` is needed where that is the user's code."""
+        if path.is_dir():
+            path = RunFolder.open(path).current_model()
+        if not path.is_file():
+            raise DenseNASError(f"There is no model file or run folder at {path}.")
+        content, state = read_tensors(path, "model")
+        try:
+            metadata = _Metadata(**content)
+            blueprint = _located(metadata.blueprint, space, path)
+            supernet = blueprint.supernet()
+        except SettingError as error:
+            raise DenseNASError(f"{path} describes no valid network: {error}") from None
+        genotype = blueprint.wiring(supernet).genotype(metadata.genotype)
+        network = extract(supernet, genotype).eval()
+        load_state(network, state, path)
+        genotype = replace(genotype, shares=metadata.shares)
+        return cls(network, genotype, blueprint, metadata.trained_on)
+
+
+def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
+    """The network in a model file, or the latest of a run folder, in eval mode on the CPU.
+
+    Args:
+        space: the `file.py:name` that the model was made with, if it was.
+
+    >>> import subprocess, sys, tempfile, torch, densenas
+    >>> run = tempfile.mkdtemp()
+    >>> command = ["-m", "densenas", "run", "--preset", "smoke", "--steps", "2", "--run", run]
+    >>> _ = subprocess.run([sys.executable, *command], capture_output=True, check=True)
+    >>> densenas.load(run)(torch.rand(1, 3, 10, 10)).shape
+    torch.Size([1, 3, 20, 20])
+    """
+    return Model.open(Path(path), space).network
+
+
+def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:
+    if space is None and user_code.is_code(blueprint.space):
+        raise user_code.must_repeat("--space", blueprint.space)
+    if space is not None and user_code.label(space) != blueprint.space:
+        raise DenseNASError(f"{path} was made with the space {blueprint.space}, not {space}.")
+    return blueprint.but(space=space or blueprint.space)

@@ -1,0 +1,78 @@
+"""Which run a command works on, and whether its settings may go into that run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from densenas.errors import DenseNASError
+from densenas.runs.config import Request
+from densenas.runs.run_folder import RunFolder, changes
+from densenas.runs.session import Session
+from densenas.runs.setup import Setup
+from densenas.training import ranks
+
+Changeable = tuple[str, ...]
+"""The keys and groups of keys in which a command may differ from its run."""
+
+
+def newest_run(session: Session) -> Path:
+    folder = ranks.on_first(lambda: (run := RunFolder.newest()) and run.path)
+    if folder is None:
+        raise DenseNASError(
+            "There is no run under ./runs. Start with 'densenas search', or give --run."
+        )
+    session.note(f"Using the newest run, {folder}.")
+    return folder
+
+
+def setup_for(path: Path | None, request: Request, session: Session) -> Setup:
+    """On top of the settings of the run at `path`, if there is one."""
+
+    def stored() -> dict[str, object] | None:
+        if path is None:
+            return None
+        folder = RunFolder(path)
+        folder.refuse_foreign()
+        return folder.read()["settings"] if folder.exists else None
+
+    return Setup(request.resolve(ranks.on_first(stored)), session)
+
+
+def forbidden_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -> list[str]:
+    differences = changes(folder.read()["identity"], setup.identity)
+    return [
+        text
+        for key, text in differences.items()
+        if key not in changeable and key.partition(".")[0] not in changeable
+    ]
+
+
+@contextmanager
+def opened(path: Path | None, setup: Setup, changeable: Changeable = ()) -> Iterator[RunFolder]:
+    """The run at `path`, or a new one, locked. Open it only once all else has been checked."""
+    identity = setup.identity
+    name = setup.config.flat()["space.name"].rpartition(":")[2]
+    folder = RunFolder(path or ranks.on_first(lambda: RunFolder.fresh(name).path))
+
+    def enter() -> None:
+        folder.lock()
+        is_new = not folder.exists
+        if not is_new and (forbidden := forbidden_changes(folder, setup, changeable)):
+            is_rule = all(text.startswith("derive.") for text in forbidden)
+            fix = "For another rule use 'densenas derive'" if is_rule else "Use another --run"
+            raise DenseNASError(
+                f"{folder.path} was started with other settings: {'; '.join(forbidden[:4])}.\n"
+                f"{fix}, or go back to the run's own settings."
+            )
+        # The run keeps its settings, and follows data that has moved.
+        if is_new or folder.read()["identity"] == identity:
+            folder.write(setup.config.flat(), identity, setup.config.to_yaml())
+        if is_new and setup.session.run is None:
+            setup.session.note(f"Run folder: {folder.path}")
+
+    try:
+        ranks.on_first(enter)
+        setup.session.run = setup.session.run or folder.path
+        yield folder
+    finally:
+        folder.unlock()

@@ -1,0 +1,66 @@
+"""Super-resolution models as commands name them: scored on folders, or applied to pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from densenas.errors import DenseNASError
+from densenas.runs.model_file import Model
+from densenas.runs.setup import Setup
+from densenas.sr.bicubic import Bicubic
+from densenas.sr.evaluation import Scores, ScoringSet
+from densenas.training.task import validate
+
+DEFAULT_SCALE = 2
+
+
+@dataclass(frozen=True)
+class Upscaler:
+    name: str
+    network: nn.Module
+    scale: int
+    trained_on: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Row(Scores):
+    model: str
+    data: str
+    scale: int
+
+
+def open_upscalers(
+    names: Sequence[str], scale: int | None, space: str | None, device: torch.device
+) -> list[Upscaler]:
+    """Each name is a run folder, a model file or `bicubic`, which takes the others' scale."""
+    opened = {}
+    for name in [name for name in names if name != "bicubic"]:
+        model = Model.open(Path(name), space)
+        own = model.blueprint.scale
+        if own is None:
+            raise DenseNASError(f"{name} is not a super-resolution model.")
+        if scale not in (None, own):
+            raise DenseNASError(f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale.")
+        scale, opened[name] = own, Upscaler(name, model.network.to(device), own, model.trained_on)
+    scale = scale or DEFAULT_SCALE
+    return [opened.get(name) or Upscaler(name, Bicubic(scale), scale) for name in names]
+
+
+def score(upscaler: Upscaler, images: ScoringSet) -> Row:
+    scores = images.score(upscaler.network, upscaler.trained_on)
+    return Row(**vars(scores), model=upscaler.name, data=str(images.folder), scale=upscaler.scale)
+
+
+def open_test_sets(folders: Sequence[Path], setup: Setup) -> list[ScoringSet]:
+    config = setup.config
+    if folders and config.image_scale is None:
+        raise DenseNASError(f"--test takes images, and {config.task} brings its own data.")
+    return [ScoringSet(folder, config.scale, cache=config.data.cache) for folder in folders]
+
+
+def baseline_metrics(setup: Setup) -> dict[str, float] | None:
+    """Bicubic on the validation images, for super-resolution."""
+    return validate(Bicubic(setup.config.scale), setup.task) if setup.config.task == "sr" else None

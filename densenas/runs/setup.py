@@ -1,0 +1,144 @@
+"""From a configuration to the networks and the task that it describes."""
+
+import hashlib
+import inspect
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from densenas.deploy.latency import sized
+from densenas.deploy.onnx_file import require_onnx
+from densenas.errors import DenseNASError
+from densenas.runs import user_code
+from densenas.runs.blueprint import Blueprint, described
+from densenas.runs.config import Config
+from densenas.runs.session import Session
+from densenas.searching.rule import Rule
+from densenas.space.cost import placed_like
+from densenas.space.tracing import mode
+from densenas.space.wiring import Wiring
+from densenas.sr.distillation import ImageDistillation
+from densenas.sr.settings import DataSettings
+from densenas.sr.task import SuperResolution
+from densenas.training.devices import pick_device, seeded
+from densenas.training.task import BaseTask
+
+USUAL_BUDGETS = {"quick": "33%"}
+"""What a preset derives to when the user gives neither a budget nor a threshold."""
+
+_LOCATIONS = {"device", "data.train", "data.val", "data.cache", "format"}
+
+
+class Setup:
+    """Each part is made when it is first needed."""
+
+    def __init__(self, config: Config, session: Session) -> None:
+        self.config, self.session = config, session
+        self.device = pick_device(config.device)
+        self._bare = Blueprint(
+            space=config.space["name"], options=config.options, scale=config.image_scale
+        )
+
+    def but(self, **changes: Any) -> "Setup":
+        """With other settings. It shares the tasks if the changes do not touch them."""
+        other = Setup(self.config.but(**changes), self.session)
+        if self.config.task == "sr" and not changes.keys() & {"data", "loss", "scale", "task"}:
+            other.task, other.retraining_task = self.task, self.retraining_task
+        return other
+
+    def check(self) -> None:
+        """Refuses what would fail later, before any work starts."""
+        network, task = self.wiring.module, self.retraining_task
+        if isinstance(task, SuperResolution):
+            self.session.note(f"Data: {task.describe()}.")
+            for note in task.notes:
+                self.session.note(note)
+        for name, reason in network.meta.get("skipped", {}).items():
+            self.session.note(f"Not searched: {name}: {reason}")
+        batch = placed_like(network, next(task.batches("all", 0)))
+        try:
+            with mode(network, training=False), torch.no_grad():
+                task.batch_loss(network, batch)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise DenseNASError(f"The network does not fit the task's batches: {cause}") from error
+
+    @cached_property
+    def task(self) -> BaseTask:
+        if self.config.image_scale is None:
+            return self._users_task()
+        return self._image_task(self.config.data)
+
+    @cached_property
+    def retraining_task(self) -> BaseTask:
+        data = self.config.data
+        if self.config.image_scale is None or data.retrain_patch is None:
+            return self.task
+        return self._image_task(data.but(patch=data.retrain_patch))
+
+    @property
+    def trained_on(self) -> list[str]:
+        return self.task.trained_on if isinstance(self.task, SuperResolution) else []
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        if self.config.image_scale is None:
+            return self._bare.but(inputs=described(self.task.example()))
+        return self._bare
+
+    def supernet(self) -> nn.Module:
+        """As a search starts from it."""
+        return self.blueprint.supernet(self.config.seed, self.config.weights)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        """For names and costs."""
+        return self.blueprint.wiring(self.supernet())
+
+    @cached_property
+    def rule(self) -> Rule:
+        rule, notes = self.config.derive.resolved(
+            self.wiring, USUAL_BUDGETS.get(self.config.preset)
+        )
+        for note in notes:
+            self.session.note(note)
+        if rule.cost == "latency":
+            sized(self.blueprint.example(), rule.input_size)
+        if rule.runtime == "onnx":
+            require_onnx()
+        return rule
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the result: the settings, with files known by content and not by place."""
+        values = {key: v for key, v in self.config.flat().items() if key not in _LOCATIONS}
+        if self.config.weights is not None:
+            with self.config.weights.open("rb") as file:
+                values["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return values | {"data": self.task.fingerprint()}
+
+    def _original(self) -> nn.Module:
+        return self._bare.original(self.config.seed, self.config.weights)
+
+    def _image_task(self, data: DataSettings) -> SuperResolution:
+        config, progress = self.config, partial(self.session.count, "Reading images")
+        if config.task == "sr":
+            return SuperResolution(config.scale, data, config.loss, progress=progress)
+        if config.weights is None:
+            raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
+        teacher = self._original()
+        return ImageDistillation(teacher, config.scale, data, config.loss, progress=progress)
+
+    def _users_task(self) -> BaseTask:
+        # Seeded, so that data which the file draws at random is the same when a run resumes.
+        with seeded(0):
+            task = user_code.load(self.config.task)
+            if callable(task):
+                wants_model = "model" in inspect.signature(task).parameters
+                task = task(model=self._original()) if wants_model else task()
+        if not isinstance(task, BaseTask):
+            kind = type(task).__name__
+            raise DenseNASError(f"{self.config.task} gave a {kind}, not a densenas.Task.")
+        return task

@@ -1,0 +1,146 @@
+"""Finding a search space by name, and building it from checked options."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ConfigDict, create_model
+from torch import nn
+
+from densenas.errors import DenseNASError, suggestion
+from densenas.runs import user_code
+from densenas.runs.yaml_files import read_yaml
+from densenas.settings import SettingError, Settings
+
+MAX_PARAMETERS = 200_000_000
+MAX_TENSORS = 10_000
+
+
+def installed_spaces() -> list[str]:
+    return sorted(entry_points(group="densenas.spaces").names)
+
+
+class Space:
+    """A module, or a class or function that makes one. Its arguments are the space's options."""
+
+    def __init__(self, name: str) -> None:
+        self.name = user_code.label(name)
+        if user_code.is_code(name):
+            self.factory = user_code.load(name)
+        elif name in installed_spaces():
+            self.factory = entry_points(group="densenas.spaces")[name].load()
+        else:
+            hint = suggestion(name, installed_spaces())
+            raise DenseNASError(f"There is no space '{name}'. {hint} Your own is file.py:name.")
+        if not callable(self.factory):
+            raise DenseNASError(f"{name} is neither a module nor something that makes one.")
+        self._parameters = _named_parameters(self.factory)
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.factory) or "").partition("\n")[0]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The options whose defaults can be written down."""
+        return {
+            name: parameter.default
+            for name, parameter in self._parameters.items()
+            if name != "scale" and isinstance(parameter.default, bool | int | float | str)
+        }
+
+    def preset(self, name: str) -> Mapping[str, Any]:
+        """From the attribute `presets`: a mapping, or the path of a YAML file."""
+        presets: Any = getattr(self.factory, "presets", {})
+        return (read_yaml(presets) if isinstance(presets, Path) else presets).get(name, {})
+
+    def checked(self, options: Mapping[str, Any], scale: int | None) -> dict[str, Any]:
+        """`options` in the types that the space declares, with its defaults filled in."""
+        known = [name for name in self._parameters if name != "scale"]
+        for name in options.keys() - known:
+            hint = "Use --scale." if name == "scale" else suggestion(name, known)
+            raise SettingError(f"space.{name}", f"unknown key for the space {self.name}. {hint}")
+        values = self._arguments(options, scale)
+        for name, parameter in self._parameters.items():
+            if parameter.default is parameter.empty and name not in values:
+                raise SettingError(f"space.{name}", f"a value is required. Add --set space.{name}=")
+        checked = {name: self._validated(name, value) for name, value in values.items()}
+        return self.defaults | {name: checked[name] for name in options}
+
+    def build(self, options: Mapping[str, Any], scale: int | None) -> nn.Module:
+        if isinstance(self.factory, nn.Module):
+            return copy.deepcopy(self.factory)
+        arguments = self._arguments(self.checked(options, scale), scale)
+        if any(self.defaults.get(name) != value for name, value in options.items()):
+            self._refuse_absurd(arguments)
+        try:
+            model = self.factory(**arguments)
+        except Exception as error:
+            raise DenseNASError(f"{self.name} failed: {type(error).__name__}: {error}") from error
+        if not isinstance(model, nn.Module):
+            raise DenseNASError(f"{self.name} made a {type(model).__name__}, not an nn.Module.")
+        return model
+
+    def _arguments(self, options: Mapping[str, Any], scale: int | None) -> dict[str, Any]:
+        takes_scale = scale is not None and "scale" in self._parameters
+        return {**options, "scale": scale} if takes_scale else dict(options)
+
+    def _validated(self, name: str, value: Any) -> Any:
+        annotation = self._parameters[name].annotation
+        if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+            return value
+        try:
+            return create_model("Option", __base__=_Option, value=annotation)(value=value).value  # type: ignore[attr-defined]
+        except SettingError as error:
+            raise SettingError(
+                name if name == "scale" else f"space.{name}", error.problem
+            ) from None
+
+    def _refuse_absurd(self, arguments: dict[str, Any]) -> None:
+        """A trial on the meta device takes no memory. Other faults show in the real build."""
+        with _counting_parameters() as sizes, suppress(Exception), torch.device("meta"):
+            self.factory(**arguments)
+        if _too_large(sizes):
+            raise DenseNASError(
+                f"With these options {self.name} has over {MAX_PARAMETERS:,} parameters or "
+                f"{MAX_TENSORS:,} weight tensors. Make it narrower or shallower."
+            )
+
+
+class _Option(Settings):
+    model_config = ConfigDict(arbitrary_types_allowed=True, use_attribute_docstrings=False)
+
+
+def _too_large(sizes: list[int]) -> bool:
+    return len(sizes) > MAX_TENSORS or sum(sizes) > MAX_PARAMETERS
+
+
+@contextmanager
+def _counting_parameters() -> Iterator[list[int]]:
+    sizes: list[int] = []
+
+    def count(_: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        sizes.append(parameter.numel())
+        if _too_large(sizes):
+            raise MemoryError
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield sizes
+
+
+def _named_parameters(factory: Any) -> dict[str, inspect.Parameter]:
+    if isinstance(factory, nn.Module):
+        return {}
+    signature = inspect.signature(factory)
+    with suppress(NameError):  # annotations that exist only for type checkers
+        signature = inspect.signature(factory, eval_str=True)
+    return {
+        name: parameter
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }

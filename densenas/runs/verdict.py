@@ -1,0 +1,107 @@
+"""What a set of paired scores shows: means, spreads, intervals, and a verdict in words."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.stats import t
+
+CONFIDENCE = 0.95
+EQUAL_COST = ("shuffled", "alpha", "narrow", "thumb")
+
+
+@dataclass(frozen=True)
+class Lead:
+    """By how much one network beats another that was trained with the same seeds."""
+
+    mean: float
+    interval: tuple[float, float] | None
+    """Student's paired 95% interval. One seed gives none."""
+    outcome: Literal["better", "worse", "unclear"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One network of one seed."""
+
+    params: int
+    multi_adds: int
+    score: float
+    sets: dict[str, float]
+    """The score on the validation samples and on each test set."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    params: int
+    multi_adds: int
+    scores: list[float]
+    mean: float
+    spread: float | None
+    sets: dict[str, float]
+    lead: Lead | None
+    """Of the searched genotype, trained from scratch, over this one."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: str
+    rule: str
+    metric: str
+    scored_on: list[str]
+    seeds: list[int]
+    contenders: list[Contender]
+    skipped: dict[str, str]
+    verdict: str
+
+
+def contenders(entries: dict[str, list[Entry]], *, higher_is_better: bool) -> list[Contender]:
+    """Those that were trained for every seed."""
+    ours = [entry.score for entry in entries["searched"]]
+
+    def summarised(name: str, own: list[Entry]) -> Contender:
+        scores = [entry.score for entry in own]
+        return Contender(
+            name=name,
+            params=round(statistics.fmean(entry.params for entry in own)),
+            multi_adds=round(statistics.fmean(entry.multi_adds for entry in own)),
+            scores=scores,
+            mean=statistics.fmean(scores),
+            spread=statistics.stdev(scores) if len(scores) > 1 else None,
+            sets={key: statistics.fmean(entry.sets[key] for entry in own) for key in own[0].sets},
+            lead=None if name == "searched" else lead(ours, scores, higher_is_better),
+        )
+
+    return [summarised(name, own) for name, own in entries.items() if len(own) == len(ours)]
+
+
+def lead(ours: Sequence[float], theirs: Sequence[float], higher_is_better: bool) -> Lead:
+    sign = 1 if higher_is_better else -1
+    differences = [sign * (a - b) for a, b in zip(ours, theirs, strict=True)]
+    mean, seeds = statistics.fmean(differences), len(differences)
+    if seeds < 2:
+        return Lead(mean, None, "unclear")
+    quantile = float(t.ppf((1 + CONFIDENCE) / 2, seeds - 1))
+    margin = quantile * statistics.stdev(differences) / math.sqrt(seeds)
+    low, high = mean - margin, mean + margin
+    return Lead(mean, (low, high), "better" if low > 0 else "worse" if high < 0 else "unclear")
+
+
+def in_words(table: Sequence[Contender]) -> str:
+    leads = {row.name: row.lead for row in table if row.lead and row.name in EQUAL_COST}
+    names = {
+        outcome: ", ".join(name for name, found in leads.items() if found.outcome == outcome)
+        for outcome in ("better", "worse", "unclear")
+    }
+    if not names["worse"] and not names["unclear"]:
+        return f"The search won: it beat every control of its cost ({names['better']})."
+    parts = [
+        f"it beat {names['better']}" if names["better"] else "",
+        f"it lost to {names['worse']}" if names["worse"] else "",
+        f"these seeds cannot tell it from {names['unclear']}" if names["unclear"] else "",
+    ]
+    opening = "did not win against every control" if names["better"] else "did not win"
+    return f"The search {opening}: {'; '.join(filter(None, parts))}."

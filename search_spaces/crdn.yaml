@@ -1,0 +1,12 @@
+smoke:
+  space: {blocks: 1, units: 2, layers: 3, channels: 8, growth: 4, centre_input: true, zero_start: true}
+
+quick:
+  space: {blocks: 1, channels: 16, growth: 8, centre_input: true, zero_start: true}
+  search: {steps: 1000}
+
+# The paper gives no width, depth or batch, and no search: docs/papers.md has the choices.
+paper:
+  data: {batch: 16, patch: 64}
+  search: {steps: 50000, validations: 50, lr: 1e-3, final_lr: 1e-3}
+  retrain: {steps: 50000, validations: 50, lr: 1e-3, final_lr: 1e-3}
