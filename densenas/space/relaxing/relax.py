@@ -48,7 +48,7 @@ def relax(
     ...         self.fuse = torch.nn.Conv2d(11, 3, 1)
     ...     def forward(self, image):
     ...         return self.fuse(torch.cat([image, self.grow(image).relu()], 1))
-    >>> supernet = relax(Block(), torch.rand(1, 3, 8, 8))
+    >>> supernet = densenas.relax(Block(), torch.rand(1, 3, 8, 8))
     >>> supernet.fuse.sources
     {'image': 3, 'grow': 8}
     """

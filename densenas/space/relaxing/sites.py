@@ -14,6 +14,10 @@ from densenas.space.relaxing.steps import Step, as_step, has_hooks
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 LAYERS = (*_PLAIN, *_TRANSPOSED)
+_FUNCTIONS = {
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "linear"), "it is a function, not a layer"),
+    **dict.fromkeys(("group_norm", "layer_norm"), "it is not channel-wise"),
+}
 
 
 @dataclass
@@ -108,7 +112,7 @@ def _obstacle(site: Site, layer: nn.Module, uses: Counter[int]) -> str | None:
     if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
         return "its weights are shared, or it is called more than once"
     if not site.reader.users:
-        return "nothing reads its output"
+        return "its output is unused, or used only where tracing cannot follow"
     return None
 
 
@@ -125,7 +129,7 @@ def _functional_obstacle(node: fx.Node) -> dict[str, str]:
     if "call" not in node.meta and modules:
         return {str(modules[0].target): "it runs only in one mode, or at some sizes"}
     name = getattr(node.target, "__name__", "")
-    if name in ("conv1d", "conv2d", "conv3d", "linear"):
-        call = node.meta["call"]
-        return {f"{call.scope}.{name}".lstrip("."): f"it is a function, not a layer ({call.where})"}
-    return {}
+    if name not in _FUNCTIONS:
+        return {}
+    call = node.meta["call"]
+    return {f"{call.scope}.{name}".lstrip("."): f"{_FUNCTIONS[name]} ({call.where})"}
