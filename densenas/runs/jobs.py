@@ -1,7 +1,7 @@
 """One training in a folder of its own: settings, checkpoint, metrics, and at last a result."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from densenas.runs.session import Session
 from densenas.stored import JsonFile, header, write_json
 from densenas.training import ranks
 from densenas.training.loop import Loop, Outcome
-from densenas.training.progress import Progress
+from densenas.training.progress import Callback, Progress
 
 
-def run_job(loop: Loop, folder: Path, session: Session) -> Outcome:
+def run_job(
+    loop: Loop, folder: Path, session: Session, callbacks: Sequence[Callback] = ()
+) -> Outcome:
     def log(progress: Progress) -> None:
         # Written whole, so that a resumed run neither repeats nor lacks a line.
         if progress.metrics is not None:
@@ -29,7 +31,7 @@ def run_job(loop: Loop, folder: Path, session: Session) -> Outcome:
         session.note(f"Resuming from {checkpoint}.")
     try:
         with session.saving_first():
-            return loop.run([log, session.progress], checkpoint, session.should_stop)
+            return loop.run([log, session.progress, *callbacks], checkpoint, session.should_stop)
     except Diverged as error:
         if ranks.rank() == 0:
             write_text(folder / "failed.txt", f"{error}\n")

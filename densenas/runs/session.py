@@ -35,6 +35,9 @@ class Session:
     def progress(self, progress: "Progress") -> None:
         """How far a training has got."""
 
+    def close_bar(self) -> None:
+        """The work that `count` or `progress` told of has ended, perhaps early."""
+
     def should_stop(self) -> bool:
         return self.signal is not None or time.monotonic() > self._deadline
 

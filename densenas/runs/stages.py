@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 
@@ -22,6 +23,7 @@ from densenas.searching.threshold import DEFAULT_THRESHOLD
 from densenas.space.derived import untrained
 from densenas.space.genotype import Genotype
 from densenas.training import ranks
+from densenas.training.progress import Callback
 from densenas.training.retraining import Retraining
 from densenas.training.task import validate
 from densenas.training.tensor_files import read_tensors, write_tensors
@@ -94,7 +96,7 @@ class Stages:
 
         return ranks.on_first(lambda: Derived.find(self.path / name) or make())
 
-    def retrain(self, derived: Derived) -> Trained:
+    def retrain(self, derived: Derived, callbacks: Sequence[Callback] = ()) -> Trained:
         config = self.config
         stem = "scratch" if config.retrain.from_scratch else "retrained"
         identity = {
@@ -107,7 +109,7 @@ class Stages:
             return finished
         start, task = self._start(derived), self.setup.retraining_task
         loop = Retraining(start.network, task, config.retrain, config.seed, self.setup.device)
-        outcome = run_job(loop, folder, self.session)
+        outcome = run_job(loop, folder, self.session, callbacks)
         result = Trained(
             f"{derived.name}/{folder.name}.safetensors", outcome.steps, outcome.metrics
         )
