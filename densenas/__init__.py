@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from densenas.space.genotype import Genotype as Genotype
     from densenas.space.junction import Junction as Junction
     from densenas.space.relaxing.relax import relax as relax
+    from densenas.space.relaxing.relax import skipped as skipped
     from densenas.sr.task import SuperResolution as SuperResolution
     from densenas.training.distillation import Distillation as Distillation
     from densenas.training.loader_task import Task as Task
@@ -46,6 +47,7 @@ _EXPORTS = {
     "relax": "space.relaxing.relax",
     "retrain": "training.retraining",
     "search": "searching.darts",
+    "skipped": "space.relaxing.relax",
     "validate": "training.task",
 }
 __all__ = list(_EXPORTS)

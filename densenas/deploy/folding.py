@@ -24,7 +24,7 @@ def fold_scales(model: nn.Module) -> nn.Module:
         private = calls[scaled.target] == 1 and all(holders[id(p)] == 1 for p in layer.parameters())
         if type(layer) in _LINEAR and private and len(scaled.users) == 1:
             for parameter in layer.parameters():
-                parameter *= factor
+                parameter.mul_(factor)
             node.replace_all_uses_with(scaled)
             model.graph.erase_node(node)
     model.recompile()

@@ -94,9 +94,10 @@ def torch_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], ob
     device = next(network.parameters()).device
 
     @torch.inference_mode()
-    def run() -> None:
-        network(*inputs)
+    def run() -> object:
+        output = network(*inputs)
         torch.get_device_module(device).synchronize()
+        return output
 
     return run
 

@@ -16,7 +16,7 @@ Changeable = tuple[str, ...]
 
 
 def newest_run(session: Session) -> Path:
-    folder = ranks.on_first(lambda: (run := RunFolder.newest()) and run.path)
+    folder = ranks.on_first(lambda: run.path if (run := RunFolder.newest()) else None)
     if folder is None:
         raise DenseNASError(
             "There is no run under ./runs. Start with 'densenas search', or give --run."

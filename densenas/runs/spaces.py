@@ -95,7 +95,8 @@ class Space:
         if annotation is inspect.Parameter.empty or isinstance(annotation, str):
             return value
         try:
-            return create_model("Option", __base__=_Option, value=annotation)(value=value).value  # type: ignore[attr-defined]
+            option: Any = create_model("Option", __base__=_Option, value=annotation)
+            return option(value=value).value
         except SettingError as error:
             raise SettingError(
                 name if name == "scale" else f"space.{name}", error.problem

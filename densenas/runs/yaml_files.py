@@ -84,7 +84,7 @@ def flag_layer(values: Mapping[str, tuple[str, Any]], assignments: Iterable[str]
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and "." not in key:
             flat |= {_canonical(f"{key}.{inner}"): item for inner, item in value.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from densenas.searching.sensitivity import Sensitivity
-from densenas.space.genotype import State, States
+from densenas.space.genotype import STATES, State, States
 from densenas.space.junction import Junction
 
 
@@ -64,10 +64,10 @@ class _Surgeon:
         cross = self.weight @ self.covariance
         everything = float((cross * self.weight).sum())
         for name in self.names:
-            for state in ["full", *self.thinner[:-1]]:
-                kept = self._features(name, state, "cut")  # type: ignore[arg-type]
+            for state in STATES[: len(self.thinner)]:
+                kept = self._features(name, state, "cut")
                 explained = _quadratic(cross[:, kept], self.covariance[kept][:, kept])
-                states: States = dict.fromkeys(self.names, "cut") | {name: state}  # type: ignore[assignment]
+                states: States = {other: state if other == name else "cut" for other in self.names}
                 yield Option(states, max(everything - explained, 0.0))
 
     def moves(self) -> list[Option]:

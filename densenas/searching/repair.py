@@ -54,9 +54,9 @@ def repaired(wiring: Wiring, genotype: Genotype, batches: Calibration) -> fx.Gra
         for dense_node, node in nodes:
             targets, layer = before.run(dense_node), thinned.layer(node)
             if node in affected and layer is not None and _used_once(layer, uses):
-                states = genotype.junctions.get(str(node.target))
+                states = list(genotype.junctions.get(str(node.target), {}).values())
                 _renormalise(layer, after.arguments(node))
-                _refit(layer, states and list(states.values()), after.arguments(node), targets)
+                _refit(layer, states, after.arguments(node), targets)
             after.run(node)
     return thinned.module
 
@@ -115,7 +115,7 @@ def _renormalise(layer: nn.Module, arguments: Iterable[tuple[Any, ...]]) -> None
 
 def _refit(
     module: nn.Module,
-    states: list[State] | None,
+    states: list[State],
     arguments: list[tuple[Any, ...]],
     targets: list[Tensor],
 ) -> None:

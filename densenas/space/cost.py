@@ -53,6 +53,8 @@ def count_multi_adds(module: fx.GraphModule, example: tuple[Any, ...]) -> dict[s
             counts[n.name] = (counter.get_total_flops() - before) // 2
             return result
 
-    with mode(module, training=False), torch.no_grad(), FlopCounterMode(display=False) as counter:
+    # Tensors that the model makes as it goes must be on its device too.
+    counter, device = FlopCounterMode(display=False), next(module.parameters()).device
+    with mode(module, training=False), torch.no_grad(), counter, device:
         Counting(module).run(*example)
     return counts

@@ -97,7 +97,8 @@ def _resized(layer: Layer, weight: Tensor, bias: Tensor | None, *, pointwise: bo
     else:
         geometry: dict[str, Any] = {"padding": layer.padding, "dilation": layer.dilation}
         if pointwise:
-            weight = weight[(..., *[slice(k // 2, k // 2 + 1) for k in layer.kernel_size])]
+            for axis, size in enumerate(layer.kernel_size, start=2):
+                weight = weight.narrow(axis, size // 2, 1)
             geometry = {"padding": tuple(max(margin, 0) for margin in _margins(layer))}
         if any(geometry["padding"]):
             geometry["padding_mode"] = layer.padding_mode
@@ -147,4 +148,5 @@ def _cropped(x: fx.Node, layer: Layer) -> fx.Node:
     if min(margins) >= 0:
         return x
     window = [slice(-margin, margin) if margin < 0 else slice(None) for margin in margins]
-    return x.graph.call_function(operator.getitem, (x, (..., *window)))
+    index: Any = (..., *window)
+    return x.graph.call_function(operator.getitem, (x, index))

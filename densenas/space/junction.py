@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.space.kernels import GateProbe, summed_convolution
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 Layer = Conv | nn.Linear
+
+SUM_FROM_VALUES = 200_000
 
 
 class Junction(nn.Module):
@@ -113,17 +116,31 @@ class Junction(nn.Module):
         return self.steps(torch.cat(list(sources), self.dim))
 
     def forward(self, sources: Sequence[Tensor]) -> Tensor:
-        return apply_layer(self.layer, self.gather(sources), self.gated_weight(), self.layer.bias)
+        layer, weight = self.layer, self.gated_weight()
+        if self.alpha is not None and self._only_alpha_learns():
+            sources, weight = GateProbe.apply(self.alpha.log_softmax(0), *sources), weight.detach()
+        if self._sum_pays(sources[0]):
+            return summed_convolution(sources, weight.split(self.widths, 1), layer.bias, layer)
+        if isinstance(layer, nn.Linear):
+            return nn.functional.linear(self.gather(sources), weight, layer.bias)
+        return layer._conv_forward(self.gather(sources), weight, layer.bias)
 
     def extra_repr(self) -> str:
         return f"sources={self.sources}, searched={self.searched}"
 
+    def _only_alpha_learns(self) -> bool:
+        """A first-order step of α puts a constant in place of the weight's parameter."""
+        weight = self.layer.weight
+        return not (isinstance(weight, nn.Parameter) or weight.requires_grad or len(self.steps))
 
-def apply_layer(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Runs `layer` with other weights."""
-    if isinstance(layer, nn.Linear):
-        return nn.functional.linear(x, weight, bias)
-    return layer._conv_forward(x, weight, bias)
+    def _sum_pays(self, source: Tensor) -> bool:
+        """On a CPU, once a concatenation would spill out of the cache. A GPU prefers few calls."""
+        layer = self.layer
+        if isinstance(layer, nn.Linear) or len(self.steps) or torch.compiler.is_compiling():
+            return False
+        plain = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+        large = source.ndim == layer.weight.ndim and source.numel() >= SUM_FROM_VALUES
+        return plain and large and source.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
 def searched_junctions(model: nn.Module) -> dict[str, Junction]:

@@ -154,10 +154,8 @@ class Wiring:
             return
         for needed in node.all_input_nodes:
             self._needs(node, needed)
-        held = [] if layer is None else list(layer.parameters())
-        if node.op == "get_attr":
-            held = [attrgetter(str(node.target))(self.module)]
-        for parameter in held:
+        held = attrgetter(str(node.target))(self.module) if node.op == "get_attr" else layer
+        for parameter in held.parameters() if isinstance(held, nn.Module) else [held]:
             if isinstance(parameter, nn.Parameter):
                 # A node of its own, so that a shared parameter is counted once.
                 self.flow.add_node(id(parameter), params=parameter.numel())
@@ -204,7 +202,7 @@ def junction_inputs(node: fx.Node) -> list[fx.Node]:
     sources = node.args[0] if node.args else node.kwargs["sources"]
     if not isinstance(sources, list | tuple):
         raise DenseNASError(f"Call the junction '{node.target}' with a list of its sources.")
-    return list(sources)  # type: ignore[arg-type]
+    return list(sources)
 
 
 def _same_names(

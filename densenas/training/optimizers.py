@@ -27,10 +27,11 @@ class Muon(Optimizer):
 
     Unlike `torch.optim.Muon` it takes kernels, keeps the weights' precision, and orthogonalises
     layers in batches: densenas's are so small that the time goes into the calls. Updates are
-    scaled to Adam's size, so that both share one rate.
+    scaled to Adam's size, so that both share one rate. The momentum is below the usual 0.95,
+    with which ReLUs die in these networks, since they have no normalisation.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, momentum: float = 0.95) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, momentum: float = 0.85) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum})
 
     @torch.no_grad()

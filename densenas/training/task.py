@@ -65,6 +65,13 @@ def batch_size(batch: Batch) -> int:
 
 
 def validate(model: nn.Module, task: BaseTask) -> dict[str, float]:
-    """The task's metrics for `model` on the validation samples."""
+    """The task's metrics for `model` on the validation samples.
+
+    >>> import torch, densenas
+    >>> data = [(torch.ones(4, 1), torch.ones(4, 1))]
+    >>> task = densenas.Task(data, data, torch.nn.functional.l1_loss)
+    >>> densenas.validate(torch.nn.PReLU(), task)
+    {'loss': 0.0}
+    """
     with mode(model, training=False), torch.no_grad():
         return task.evaluate(model)

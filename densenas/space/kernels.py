@@ -1,0 +1,81 @@
+"""Faster ways to the same numbers, for a junction's forward and backward passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+INPUT, WEIGHT, OUTPUT = range(3)
+
+
+def summed_convolution(
+    sources: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, layer: Any
+) -> Tensor:
+    """One convolution a source, so that no concatenation is made, or kept for backward."""
+    geometry = layer.stride, layer.padding, layer.dilation, False, [0] * len(layer.stride), 1
+    total = None
+    for source, weight in zip(sources, weights, strict=True):
+        part = _Convolution.apply(OUTPUT, geometry, source, weight, None)
+        total = part if total is None else total.add_(part)
+    assert total is not None
+    return total if bias is None else total.add_(bias.view(-1, *[1] * len(layer.stride)))
+
+
+class _Convolution(Function):
+    """⟨conv(input, weight), output⟩ is linear in each of the three. This is its gradient in one.
+
+    That gradient's own derivatives are again of this form, so every order runs on the three
+    tuned kernels. PyTorch's second derivative convolves with image-sized kernels instead.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, wanted: int, geometry: Any, *operands: Any) -> Tensor:
+        """The operand at `wanted` gives only a shape, and the output's may be None."""
+        x, weight, y = operands
+        ctx.wanted, ctx.geometry = wanted, geometry
+        ctx.save_for_backward(*(None if i == wanted else each for i, each in enumerate(operands)))
+        if wanted == OUTPUT:
+            return torch.convolution(x, weight, None, *geometry)
+        mask = [wanted == INPUT, wanted == WEIGHT, False]
+        return torch.ops.aten.convolution_backward(y, x, weight, None, *geometry, mask)[wanted]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        operands = list(ctx.saved_tensors)
+        operands[ctx.wanted] = gradient
+
+        def gradient_in(slot: int) -> Tensor | None:
+            if slot == ctx.wanted or not ctx.needs_input_grad[2 + slot]:
+                return None
+            own = [each.detach() if i == slot else each for i, each in enumerate(operands)]
+            return _Convolution.apply(slot, ctx.geometry, *own)
+
+        return None, None, *map(gradient_in, (INPUT, WEIGHT, OUTPUT))
+
+
+class GateProbe(Function):
+    """Passes sources through, and gives log(gate) its gradient: ⟨source, gradient to that source⟩.
+
+    The gates can then be folded into the weights as constants, which need no gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, log_gates: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*sources)
+        return tuple(source.view_as(source) for source in sources)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return torch.stack(list(map(_dot, ctx.saved_tensors, gradients))), *gradients
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim == 4 and a.dtype == b.dtype and a.is_cpu:
+        a, b = a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)
+        if a.is_contiguous() and b.is_contiguous():
+            return torch.dot(a.flatten(), b.flatten())
+    return (a * b).sum()
