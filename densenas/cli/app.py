@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import training, using
+from densenas.cli import training, tuning, using
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -20,6 +20,7 @@ for command in (
     training.derive,
     training.retrain,
     training.compare,
+    tuning.tune,
     using.evaluate,
     using.upscale,
     using.plot,

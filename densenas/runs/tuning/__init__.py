@@ -1,0 +1,1 @@
+"""`densenas tune`: a study of trials, each a search, a derivation and a retraining."""
