@@ -20,8 +20,8 @@ class Diverged(DenseNASError):
     """The loss or the weights stopped being finite."""
 
 
-class Stopped(Exception):
-    """Work was stopped on request, and what it had done is saved."""
+class Stopped(BaseException):
+    """Work was stopped on request, and is saved. Like KeyboardInterrupt, it is not an error."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -52,7 +52,7 @@ def execute(arguments: Sequence[str]) -> int:
     try:
         return app(list(arguments), prog_name="densenas", standalone_mode=False) or 0
     except typer.TyperException as error:
-        return _fail(f"{error.format_message()} See --help.", MISTAKE)
+        return _fail(f"{error.format_message().rstrip('.')}. See --help.", MISTAKE)
     except Diverged as error:
         return _fail(error, FAULT)
     except DenseNASError as error:

@@ -14,7 +14,8 @@ from densenas.errors import DenseNASError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-Run = Annotated[Path | None, Option("--run", metavar="DIR", help="The run folder.")]
+# torchrun takes --run for a short form of its own --run-path, hence the second name.
+Run = Annotated[Path | None, Option("--run", "--run-dir", metavar="DIR", help="The run folder.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 MaxTime = Annotated[
     str | None,

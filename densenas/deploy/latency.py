@@ -20,7 +20,7 @@ from densenas.space.cost import placed_like
 from densenas.training.devices import Placement
 
 Runtime = Literal["torch", "onnx"]
-ROUNDS = (5, 200)
+MOST_ROUNDS = 200
 SECONDS = 1.5
 
 
@@ -57,7 +57,11 @@ class Stopwatch:
         return torch_runner(network, self.inputs)
 
 
-def side_by_side(candidate: Callable[[], object], dense: Callable[[], object]) -> Timing:
+def side_by_side(
+    candidate: Callable[[], object], dense: Callable[[], object], rounds: int = 7
+) -> Timing:
+    """The median ratio of at least `rounds` pairs, and of more where they are quick."""
+
     def seconds(run: Callable[[], object]) -> float:
         started = time.perf_counter()
         run()
@@ -65,7 +69,7 @@ def side_by_side(candidate: Callable[[], object], dense: Callable[[], object]) -
 
     candidate(), dense()
     pairs: list[tuple[float, float]] = []
-    while len(pairs) < ROUNDS[0] or (len(pairs) < ROUNDS[1] and sum(map(sum, pairs)) < SECONDS):
+    while len(pairs) < rounds or (len(pairs) < MOST_ROUNDS and sum(map(sum, pairs)) < SECONDS):
         pairs.append((seconds(candidate), seconds(dense)))
     dense_seconds = statistics.median(whole for _, whole in pairs)
     return Timing(dense_seconds * statistics.median(a / b for a, b in pairs), dense_seconds)

@@ -44,6 +44,17 @@ class Blueprint(Settings):
         has_junctions = any(isinstance(module, Junction) for module in model.modules())
         return model if has_junctions else relax(model, self.example())
 
+    def untrained_supernet(self, seed: int) -> nn.Module:
+        """A network that is the same whatever the seed came trained, so its layers are reset."""
+        supernet, other = self.supernet(seed), self.supernet(seed + 1)
+        pairs = zip(supernet.parameters(), other.parameters(), strict=True)
+        same = sum(ours.numel() for ours, theirs in pairs if ours.any() and ours.equal(theirs))
+        if 2 * same > sum(parameter.numel() for parameter in supernet.parameters()):
+            with seeded(seed):
+                for module in supernet.modules():
+                    getattr(module, "reset_parameters", lambda: None)()
+        return supernet
+
     def example(self) -> tuple[Any, ...]:
         def sample(described: Any) -> Any:
             if not _is_tensor(described):

@@ -8,7 +8,7 @@ from densenas.errors import DenseNASError
 from densenas.runs import user_code
 from densenas.runs.config import Request
 from densenas.runs.front import Front, front
-from densenas.runs.opening import newest_run, opened, setup_for
+from densenas.runs.opening import newest_run, opened, refuse_changes, setup_for
 from densenas.runs.results import Derived, Trained
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
@@ -88,8 +88,11 @@ def retrain(path: Path | None, request: Request, session: Session, genotype: str
         request = _without_search(request)
     setup = setup_for(path, request, session)
     setup.check()
+    changeable = ("retrain", "data", "loss", "scale", "seed")
+    if path is not None:
+        refuse_changes(RunFolder(path), setup, changeable)
     wanted = _wanted_genotype(genotype, path, setup)
-    with opened(path, setup, changeable=("retrain", "data", "loss", "scale", "seed")) as folder:
+    with opened(path, setup, changeable) as folder:
         stages = Stages(folder, setup)
         derived = ranks.on_first(lambda: _derivation_with(wanted, folder)) or _adopt(wanted, stages)
         if derived.model is None and not setup.config.retrain.from_scratch:

@@ -111,10 +111,8 @@ def _networks(
     if not stages.folder.has_model:
         stages.point_to(searched)
     wiring = stages.deriver.wiring
-    genotype, dense = (
-        wiring.genotype(searched.junctions),
-        stages.adopt(wiring.dense(), "control-dense"),
-    )
+    genotype = wiring.genotype(searched.junctions)
+    dense = stages.adopt(wiring.dense(), "control-dense")
     yield trained("searched", searched)
     yield trained("dense", dense)
     for name, control in [

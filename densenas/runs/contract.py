@@ -107,7 +107,7 @@ def _masked(model: nn.Module, genotype: Genotype) -> nn.Module:
     masked = copy.deepcopy(model)
     for name, junction in searched_junctions(masked).items():
         slices = junction.layer.weight.split(junction.widths, 1)
-        centre = (..., *(size // 2 for size in junction.kernel))
+        centre: Any = (..., *(size // 2 for size in junction.kernel))
         for weight, state in zip(slices, genotype.junctions[name].values(), strict=True):
             keep = torch.full_like(weight, state == "full")
             keep[centre] = state != "cut"

@@ -47,6 +47,16 @@ def forbidden_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -
     ]
 
 
+def refuse_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -> None:
+    if folder.exists and (forbidden := forbidden_changes(folder, setup, changeable)):
+        is_rule = all(text.startswith("derive.") for text in forbidden)
+        fix = "For another rule use 'densenas derive'" if is_rule else "Use another --run"
+        raise DenseNASError(
+            f"{folder.path} was started with other settings: {'; '.join(forbidden[:4])}.\n"
+            f"{fix}, or go back to the run's own settings."
+        )
+
+
 @contextmanager
 def opened(path: Path | None, setup: Setup, changeable: Changeable = ()) -> Iterator[RunFolder]:
     """The run at `path`, or a new one, locked. Open it only once all else has been checked."""
@@ -57,13 +67,7 @@ def opened(path: Path | None, setup: Setup, changeable: Changeable = ()) -> Iter
     def enter() -> None:
         folder.lock()
         is_new = not folder.exists
-        if not is_new and (forbidden := forbidden_changes(folder, setup, changeable)):
-            is_rule = all(text.startswith("derive.") for text in forbidden)
-            fix = "For another rule use 'densenas derive'" if is_rule else "Use another --run"
-            raise DenseNASError(
-                f"{folder.path} was started with other settings: {'; '.join(forbidden[:4])}.\n"
-                f"{fix}, or go back to the run's own settings."
-            )
+        refuse_changes(folder, setup, changeable)
         # The run keeps its settings, and follows data that has moved.
         if is_new or folder.read()["identity"] == identity:
             folder.write(setup.config.flat(), identity, setup.config.to_yaml())

@@ -1,8 +1,8 @@
 # What each preset means for any space. A space's own presets go on top.
 smoke:
   data: {batch: 4, patch: 16}
-  search: {steps: 40, validations: 2, optimizer: muon, lr: 5e-3, alpha_lr: 0.1, patience: 1}
-  retrain: {steps: 40, validations: 2, optimizer: muon, lr: 5e-3}
+  search: {steps: 150, validations: 2, optimizer: muon, lr: 5e-3, alpha_lr: 0.1, patience: 1}
+  retrain: {steps: 150, validations: 2, optimizer: muon, lr: 5e-3}
 
 quick:
   search: {optimizer: muon, lr: 5e-3, alpha_lr: 0.03}

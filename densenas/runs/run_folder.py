@@ -116,9 +116,12 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, st
     """What differs between two identities, in words, by key."""
     by_content = {"data": "the data has other content", "weights": "the weights file differs"}
     return {
-        key: by_content.get(key) or f"{key} is {_shown(value)}, but was {_shown(before[key])}"
-        for key, value in after.items()
-        if key in before and before[key] != value
+        key: by_content.get(key)
+        or f"{key} is {_shown(after.get(key))}, but was {_shown(before.get(key))}"
+        for key in {**after, **before}
+        if before.get(key) != after.get(key)
+        # A setting that only one side knows came with a later version, unless it is a space's.
+        and (key.startswith("space.") or (key in before and key in after))
     }
 
 

@@ -17,6 +17,7 @@ from densenas.runs.config import Config
 from densenas.runs.session import Session
 from densenas.searching.rule import Rule
 from densenas.space.cost import placed_like
+from densenas.space.relaxing.relax import skipped
 from densenas.space.tracing import mode
 from densenas.space.wiring import Wiring
 from densenas.sr.distillation import ImageDistillation
@@ -42,9 +43,10 @@ class Setup:
         )
 
     def but(self, **changes: Any) -> "Setup":
-        """With other settings. It shares the tasks if the changes do not touch them."""
+        """With other settings. It keeps the tasks, and so a teacher, unless their own change."""
         other = Setup(self.config.but(**changes), self.session)
-        if self.config.task == "sr" and not changes.keys() & {"data", "loss", "scale", "task"}:
+        differ = {key for key, value in changes.items() if value != getattr(self.config, key)}
+        if not differ & {"data", "loss", "scale", "task"}:
             other.task, other.retraining_task = self.task, self.retraining_task
         return other
 
@@ -55,7 +57,7 @@ class Setup:
             self.session.note(f"Data: {task.describe()}.")
             for note in task.notes:
                 self.session.note(note)
-        for name, reason in network.meta.get("skipped", {}).items():
+        for name, reason in skipped(network).items():
             self.session.note(f"Not searched: {name}: {reason}")
         batch = placed_like(network, next(task.batches("all", 0)))
         try:

@@ -141,7 +141,7 @@ class Stages:
         """The model that a retraining starts from."""
         config, blueprint = self.config, self.setup.blueprint
         genotype, trained_on = self._genotype(derived), set(self.setup.trained_on)
-        network = untrained(blueprint.supernet(config.seed + SCRATCH_SEED), genotype)
+        network = untrained(blueprint.untrained_supernet(config.seed + SCRATCH_SEED), genotype)
         if not config.retrain.from_scratch:
             assert derived.model is not None
             content, inherited = read_tensors(self.path / derived.model, "model")

@@ -60,6 +60,8 @@ def file_layer(path: Path) -> Layer:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "a tab. Use spaces" if "'\\t'" in str(error.problem) else error.problem
         raise DenseNASError(f"{path}, line {line}: not valid YAML: {problem}.") from None
+    except RecursionError:
+        raise DenseNASError(f"{path} holds a group that contains itself.") from None
     except yaml.YAMLError:
         raise DenseNASError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
     return layer
@@ -127,7 +129,9 @@ def _leaves(
         if name in seen:
             raise DenseNASError(f"{path}, line {line}: '{group}{name}' is given twice. Keep one.")
         seen.add(name)
-        if isinstance(value, yaml.MappingNode) and not group and "." not in name:
-            yield from _leaves(loader, value, path, f"{name}.")
+        is_mapping = isinstance(value, yaml.MappingNode)
+        inner = list(_leaves(loader, value, path, f"{group}{name}.")) if is_mapping else []
+        if is_mapping and not group and "." not in name:
+            yield from inner
         else:
             yield _canonical(group + name), value, line

@@ -31,7 +31,15 @@ LATENCY_SLACK = 0.04
 
 @dataclass(frozen=True)
 class Derivation:
-    """What `derive` returns: see there for an example."""
+    """A derived network, with its genotype and its cost beside the dense network's.
+
+    >>> import densenas
+    >>> from densenas.search_spaces.asdcn import ASDCN
+    >>> supernet = ASDCN(blocks=1, layers=2, channels=4, tail="subpixel")
+    >>> found = densenas.derive(supernet, densenas.SuperResolution(), threshold=0.6, repair=False)
+    >>> found.genotype.connections, found.dense_cost.params - found.cost.params
+    (2, 144)
+    """
 
     model: fx.GraphModule
     genotype: Genotype
@@ -143,7 +151,7 @@ def derive(model: nn.Module, task: BaseTask, *, seed: int = 0, **rule: Any) -> D
     >>> from densenas.search_spaces.asdcn import ASDCN
     >>> supernet = ASDCN(blocks=1, layers=3, channels=8, tail="subpixel")
     >>> task = densenas.SuperResolution()
-    >>> small: densenas.Derivation = densenas.derive(supernet, task, budget="50%")
+    >>> small = densenas.derive(supernet, task, budget="50%")
     >>> small.cost.params <= small.dense_cost.params / 2
     True
     """

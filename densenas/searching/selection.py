@@ -52,6 +52,7 @@ class Selection:
         losses = np.zeros(len(self.costs))
         losses[: len(self.choices)] = [option.loss for _, option in self.choices]
         losses /= np.median(losses[losses > 0]) if losses.any() else 1
+        losses -= 1e-6 * self.costs / self.costs.max()  # where nothing is lost, use the budget
         # The solver's tolerance can let it pass the limit by a hair.
         for margin in (0, 1e-5):
             found = self.solve(losses, limit * (1 - margin) / self._unit, SOLVER_OPTIONS)

@@ -155,8 +155,11 @@ class Loop:
         statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         for buffer, mean in zip(statistics, ranks.mean(statistics), strict=True):
             buffer.copy_(mean)
-        with seeded(self.seed, self.device):
-            metrics = validate(self.model, self.task)
+        try:
+            with seeded(self.seed, self.device):
+                metrics = validate(self.model, self.task)
+        except Diverged:
+            raise self._diverged("The model's output stopped being finite") from None
         if math.isnan(metrics[self.task.metric]):
             raise self._diverged(f"The validation {self.task.metric} became nan")
         self.history.append({"step": self.step, "loss": loss, "metrics": metrics})

@@ -65,11 +65,9 @@ def _attempt(trial: Trial, study: Study, plan: Plan, session: Session) -> None:
         trial.state = "complete"
     except Pruned as reason:
         trial.state, trial.reason = "pruned", str(reason)
-    except (Stopped, OSError):
+    except OSError:
         raise
     except Exception as error:  # the user's own network or task may raise anything
-        if session.signal is not None:  # and may have turned a stop into an error
-            raise Stopped("Stopped.") from error
         kind = "" if isinstance(error, DenseNASError) else f"{type(error).__name__}: "
         trial.state, trial.quality = "failed", None
         trial.reason = f"{kind}{error}".partition("\n")[0]

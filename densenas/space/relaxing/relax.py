@@ -64,7 +64,20 @@ def relax(
 
 
 def skipped(relaxed: nn.Module) -> dict[str, str]:
-    """What `relax` left as it was, by name, with the reason."""
+    """What `relax` left as it was, by name, with the reason.
+
+    >>> import torch, densenas
+    >>> class Block(torch.nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.plain = torch.nn.Conv1d(4, 2, 1)
+    ...         self.grouped = torch.nn.Conv1d(4, 2, 1, groups=2)
+    ...     def forward(self, x):
+    ...         both = torch.cat([x, x.sin()], 1)
+    ...         return self.plain(both) + self.grouped(both)
+    >>> densenas.skipped(densenas.relax(Block(), torch.rand(1, 2, 8)))
+    {'grouped': 'it is a grouped convolution'}
+    """
     return dict(getattr(relaxed, "meta", {}).get("skipped", {}))
 
 
