@@ -10,6 +10,9 @@ from torch.optim import Adam, Optimizer
 
 OptimizerName = Literal["adam", "muon"]
 
+STEP_NORM = 3.5
+"""Makes Muon's step as large as Adam's at a fan-in of 300, so that both can share one rate."""
+
 
 def adam(parameters: Sequence[nn.Parameter], **options: Any) -> Adam:
     return Adam(parameters, fused=parameters[0].device.type != "mps", **options)
@@ -26,9 +29,11 @@ class Muon(Optimizer):
     """Nesterov momentum, orthogonalised for each layer (Jordan et al., 2024).
 
     Unlike `torch.optim.Muon` it takes kernels, keeps the weights' precision, and orthogonalises
-    layers in batches: densenas's are so small that the time goes into the calls. Updates are
-    scaled to Adam's size, so that both share one rate. The momentum is below the usual 0.95,
-    with which ReLUs die in these networks, since they have no normalisation.
+    layers in batches: densenas's are so small that the time goes into the calls.
+
+    Every layer's update has the same spectral norm. The usual factor of √fan-in would give a
+    thinned layer far smaller steps than a dense one, and leave it undertrained. The momentum is
+    below the usual 0.95, at which ReLUs die in networks that have no normalisation.
     """
 
     def __init__(self, params: Iterable[Tensor], lr: float = 1e-3, momentum: float = 0.85) -> None:
@@ -58,7 +63,7 @@ class Muon(Optimizer):
         for weight, matrix, whiten in zip(weights, matrices, whitening, strict=True):
             update = whiten @ matrix
             update = update if len(update) == len(weight) else update.T
-            weight.add_(update.reshape(weight.shape), alpha=-lr * 0.2 * matrix.shape[1] ** 0.5)
+            weight.add_(update.reshape(weight.shape), alpha=-lr * STEP_NORM)
 
 
 def _inverse_roots(grams: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from densenas.errors import Diverged, Stopped
 from densenas.searching.darts import Search, SearchSettings
 from densenas.training import loop
 from densenas.training.devices import pick_device
-from densenas.training.optimizers import Muon
+from densenas.training.optimizers import STEP_NORM, Muon
 from densenas.training.retraining import Retraining
 from densenas.training.settings import TrainSettings
 from densenas.training.tensor_files import load_checkpoint
@@ -96,8 +96,9 @@ def test_muon_agrees_with_pytorchs(shape):
         theirs.grad = ours.grad.flatten(1).clone()
         muon.step()
         reference.step()
-    # PyTorch's works in bfloat16.
-    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
+    # PyTorch's scales by the fan-in, and works in bfloat16.
+    expected = theirs * STEP_NORM / (0.2 * max(theirs.shape) ** 0.5)
+    assert (ours.flatten(1) - expected).norm() < 0.03 * expected.norm()
 
 
 def test_frozen_weights_stay_and_the_callers_random_state_too():
