@@ -17,7 +17,7 @@ from densenas.errors import DenseNASError
 from densenas.files import atomic, write_text
 from densenas.sr.pairs import Pair, Source, text_digest
 
-FORMAT = 1
+FORMAT = 2
 _DECODERS = min(os.cpu_count() or 1, 4)
 
 Progress = Callable[[int, int], None]
@@ -83,7 +83,7 @@ class Cache:
                         failures.append(str(error))
                     if self.progress:
                         self.progress(done, len(sources))
-        if failures:
+        if failures := list(dict.fromkeys(failures)):  # Two sources can share a file.
             more = f"\n{len(failures) - 20} more cannot be used." if len(failures) > 20 else ""
             raise DenseNASError("\n".join(failures[:20]) + more)
 

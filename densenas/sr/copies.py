@@ -6,6 +6,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from densenas.sr.pairs import Pair
+from densenas.sr.thumbnails import patterns
 
 _ALIKE = 0.995
 """Thumbnails that correlate this well show one picture."""
@@ -18,9 +19,7 @@ def by_picture(pairs: Sequence[Pair]) -> list[list[Pair]]:
     if not pairs:
         return []
     pairs = sorted(pairs, key=lambda pair: pair.content)
-    looks = np.array([pair.thumbnail for pair in pairs], np.float32)
-    looks -= looks.mean(axis=1, keepdims=True)
-    looks /= np.linalg.norm(looks, axis=1, keepdims=True).clip(min=1e-6)
+    looks = patterns([pair.thumbnail for pair in pairs])
     pictures = DisjointSet(range(len(pairs)))
     for first in range(0, len(pairs), _ROWS_AT_ONCE):
         for row, column in np.argwhere(looks[first : first + _ROWS_AT_ONCE] @ looks.T > _ALIKE):

@@ -8,9 +8,11 @@ from densenas.errors import DenseNASError
 from densenas.sr import embedded
 from densenas.sr.cache import Cache
 from densenas.sr.copies import by_picture, reduced_copies
-from densenas.sr.folders import find_originals, listed
+from densenas.sr.folders import find_layout
+from densenas.sr.listing import listed
 from densenas.sr.metrics import smallest_side
-from densenas.sr.pairs import Files, Pair, text_digest
+from densenas.sr.pairing import read_pairs
+from densenas.sr.pairs import Pair, text_digest
 from densenas.sr.settings import DataSettings
 
 _PICTURES_FOR_EACH_HELD_BACK = 24
@@ -19,19 +21,15 @@ _MOST_HELD_BACK = 16
 
 def read_folders(folders: Sequence[Path], scale: int, cache: Cache) -> tuple[list[Pair], list[str]]:
     """The pairs in some folders, and what the user should know about them."""
-    found = [(folder, *find_originals(folder.expanduser(), scale)) for folder in folders]
+    found = [(folder, find_layout(folder, scale)) for folder in map(Path.expanduser, folders)]
     pairs: list[Pair] = []
     notes: list[str] = []
-    for folder, originals, remarks in found:
-        title = str(folder.expanduser().resolve())
-        pairs += cache.pairs(title, [Files(original) for original in originals], scale)
+    for folder, layout in found:
+        read, remarks = read_pairs(folder, layout, scale, cache)
+        pairs += read
         notes += remarks
     if reduced := reduced_copies(pairs):
         notes.append(f"Passed over as reduced copies of other images: {_names(reduced)}.")
-    if misfits := [pair.misfit for pair in pairs if pair.misfit]:
-        notes.append(
-            f"Not 1/{scale} of their originals' size, so computed anew: {listed(misfits)}."
-        )
     return [pair for pair in pairs if pair not in reduced], notes
 
 

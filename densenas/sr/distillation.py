@@ -1,7 +1,6 @@
 """Learning to do what another super-resolution model does."""
 
 import copy
-import hashlib
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from densenas.sr.cache import Progress
 from densenas.sr.pairs import text_digest
+from densenas.sr.probing import weights_digest
 from densenas.sr.settings import DataSettings, LossSettings
 from densenas.sr.task import SuperResolution
 from densenas.sr.tiling import Enlarger
@@ -36,9 +36,10 @@ class ImageDistillation(SuperResolution):
         progress: Progress | None = None,
     ) -> None:
         self.teacher = copy.deepcopy(teacher).eval().requires_grad_(False)
-        self._teacher_digest = _weights_digest(self.teacher)
+        self._teacher_digest = weights_digest(self.teacher)
         self._placed: tuple[torch.device, torch.dtype] | None = None
         teach = Enlarger(self.teacher, scale)
+        self._channels_last = teach.channels_last
         super().__init__(scale, data, loss, progress=progress)
         self._crops = [(image, teach(image)) for image, _ in self._crops]
 
@@ -51,7 +52,7 @@ class ImageDistillation(SuperResolution):
             self._placed = images.device, images.dtype
             self.teacher.to(images)
         with torch.no_grad():
-            target = self.teacher(images)
+            target = self.teacher(images if self._channels_last else images.contiguous())
         return super().loss(output, (images, target))
 
     def fingerprint(self) -> str:
@@ -59,10 +60,3 @@ class ImageDistillation(SuperResolution):
 
     def _reduction(self) -> int:
         return 1
-
-
-def _weights_digest(model: nn.Module) -> str:
-    hashed = hashlib.sha256()
-    for tensor in (*model.parameters(), *model.buffers()):
-        hashed.update(tensor.cpu().float().numpy().tobytes())
-    return hashed.hexdigest()

@@ -8,7 +8,7 @@ from torch import nn
 
 from densenas.sr.cache import Cache, Progress
 from densenas.sr.dataset import read_folders, scorable
-from densenas.sr.folders import listed
+from densenas.sr.listing import listed
 from densenas.sr.metrics import mean_scores, score
 from densenas.sr.pairs import text_digest
 from densenas.sr.tiling import Enlarger

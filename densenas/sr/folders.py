@@ -1,20 +1,13 @@
-"""Finding the images in a folder, and which of them are reductions of which."""
+"""What the names in a folder suggest: which images are reductions of which."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from densenas.errors import DenseNASError
-
-# Some of these cannot be decoded. They are listed so as to be named, and not silently left out.
-SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".gif", ".avif"),
-    *(".apng", ".heic", ".heif", ".jxl", ".jp2", ".ppm", ".pgm"),
-}
-_CLUTTER = (".", "__MACOSX", "@eaDir")
+from densenas.sr.listing import find_images, listed
 
 _LARGE_FOLDER = re.compile(r"(^|[_ -])(hr|gt|gtmod\d+)$|^original$")
 _SMALL_FOLDER = re.compile(r"(^|[_ -])(lr|lq)(bic|bi)?([_ -].*|x\d)?$|^(bicubic[_ -]?)?x\d$")
@@ -25,61 +18,56 @@ _SCALE = re.compile(r"x(\d)(?:[_-]l[rq])?$")
 Subject = tuple[str, ...]
 """A path without its marks of size, which an original and its reductions have in common."""
 
+Reductions = dict[Subject, dict[Path, Path]]
+"""The files of each subject, with their places in the data set."""
+
 
 @dataclass(frozen=True)
 class Original:
     name: str
     path: Path
     small: Path | None
+    small_is_beside: bool
+    """If so, the small image is also listed as an original, in case it is one."""
+    named_after: tuple[str, ...]
+    """The originals beside it of which, by its name, it may be a reduction."""
 
 
-def find_images(folder: Path, *, without: Path | None = None) -> list[Path]:
-    """Every image under `folder`, in order, apart from those under the folder `without`."""
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise DenseNASError(f"{folder} {problem}. Give a folder of images.")
-    found: list[Path] = []
-    visited = {folder.resolve(), without and without.resolve()}
-    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
-        names, folders[:] = sorted(folders), []
-        for name in names:
-            real = Path(parent, name).resolve()
-            if real not in visited and not name.startswith(_CLUTTER):
-                visited.add(real)
-                folders.append(name)
-        found += (Path(parent, name) for name in files if not name.startswith(_CLUTTER))
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
+@dataclass(frozen=True)
+class Layout:
+    originals: list[Original]
+    has_small_folders: bool
+    notes: list[str]
 
 
-def find_originals(folder: Path, scale: int) -> tuple[list[Original], list[str]]:
-    """The originals under `folder`, each with its ×`scale` reduction if it has one; and notes."""
-    inside = {path: path.relative_to(folder) for path in find_images(folder)}
-    large, small = _by_subject(_with_siblings(folder, inside))
-    originals = [
-        Original(inside[path].as_posix(), path, _best_reduction(small.get(subject, {}), scale))
-        for subject, paths in large.items()
-        for path in [path for path in paths if "gtmod" in path.parent.name.lower()] or paths
-    ]
-    if not originals:
+def find_layout(folder: Path, scale: int) -> Layout:
+    """What may be originals under `folder`, each with what may be its ×`scale` reduction."""
+    images, notes = find_images(folder)
+    inside = {path: path.relative_to(folder) for path in images}
+    names = {path: place.as_posix() for path, place in inside.items()}
+    large, small, beside = _by_subject(_with_siblings(folder, inside))
+    if not large:
         problem = "only reduced copies" if inside else "no images"
-        raise DenseNASError(f"{folder} holds {problem}. Give a folder of full-size images.")
-    notes = []
-    unpaired = [original.name for original in originals if not original.small]
-    if small and unpaired and scale > 1:
-        notes.append(f"Small ×{scale} images are missing, and computed, for {listed(unpaired)}.")
+        raise DenseNASError(
+            " ".join([f"{folder} holds {problem}. Give a folder of full-size images.", *notes])
+        )
+    chosen = {
+        subject: [path for path in paths if "gtmod" in path.parent.name.lower()] or paths
+        for subject, paths in large.items()
+    }
+    originals: list[Original] = []
+    for subject, paths in chosen.items():
+        apart = _best_reduction(small.get(subject, {}), scale)
+        reduction = apart or _best_reduction(beside.get(subject, {}), scale)
+        bare = _bare(subject)
+        namesakes = tuple(names[path] for path in chosen.get(bare, []) if bare != subject)
+        originals += (Original(names[p], p, reduction, not apart, namesakes) for p in paths)
+    if uncropped := [names[p] for key in large for p in large[key] if p not in chosen[key]]:
+        notes.append(f"Passed over for their namesakes in GTmod: {listed(uncropped)}.")
     lone = (path for subject in small if subject not in large for path in small[subject])
-    if strays := [inside[path].as_posix() for path in lone if path in inside]:
+    if strays := [names[path] for path in lone if path in inside]:
         notes.append(f"Passed over as reduced copies without an original: {listed(strays)}.")
-    return originals, notes
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def _refuse(error: OSError) -> None:
-    raise DenseNASError(f"{error.filename} cannot be read: {error.strerror}.")
+    return Layout(originals, bool(small), notes)
 
 
 def _with_siblings(folder: Path, inside: dict[Path, Path]) -> dict[Path, Path]:
@@ -90,28 +78,34 @@ def _with_siblings(folder: Path, inside: dict[Path, Path]) -> dict[Path, Path]:
     places = {path: folder.name / place for path, place in inside.items()}
     for sibling in sorted(folder.parent.iterdir()):
         if sibling != folder and sibling.is_dir() and _SMALL_FOLDER.search(sibling.name.lower()):
-            places |= {path: path.relative_to(folder.parent) for path in find_images(sibling)}
+            found = {path: path.relative_to(folder.parent) for path in find_images(sibling)[0]}
+            places |= {path: place for path, place in found.items() if _is_in_small_folder(place)}
     return places
 
 
 def _by_subject(
     places: dict[Path, Path],
-) -> tuple[dict[Subject, list[Path]], dict[Subject, dict[Path, Path]]]:
-    """Sorts files into originals and reductions, by their places in the data set."""
+) -> tuple[dict[Subject, list[Path]], Reductions, Reductions]:
+    """Possible originals; files in folders of reductions; and originals named like reductions."""
     subjects = {path: _subject(place) for path, place in places.items()}
     in_small_folder = {path for path, place in places.items() if _is_in_small_folder(place)}
     known = {subject for path, subject in subjects.items() if path not in in_small_folder}
     large: dict[Subject, list[Path]] = defaultdict(list)
-    small: dict[Subject, dict[Path, Path]] = defaultdict(dict)
+    small: Reductions = defaultdict(dict)
+    beside: Reductions = defaultdict(dict)
     for path, subject in subjects.items():
-        bare = (*subject[:-1], _SMALL_ENDING.sub("", subject[-1]))
+        bare = _bare(subject)
         if path in in_small_folder:
             small[subject if subject in known else bare][path] = places[path]
-        elif bare != subject and bare in known:
-            small[bare][path] = places[path]
         else:
             large[subject].append(path)
-    return large, small
+            if bare != subject:
+                beside[bare][path] = places[path]
+    return large, small, beside
+
+
+def _bare(subject: Subject) -> Subject:
+    return (*subject[:-1], _SMALL_ENDING.sub("", subject[-1]))
 
 
 def _is_in_small_folder(place: Path) -> bool:

@@ -10,6 +10,7 @@ from PIL import BmpImagePlugin, Image, PngImagePlugin
 
 from densenas.errors import DenseNASError
 from densenas.files import atomic
+from densenas.sr.jpeg import open_jpeg
 
 MAX_PIXELS = 500_000_000
 
@@ -19,6 +20,8 @@ WRITABLE: dict[str, dict] = {
     ".png": {},
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
+    ".jpe": _JPEG,
+    ".jfif": _JPEG,
     ".tif": _TIFF,
     ".tiff": _TIFF,
     ".webp": {"lossless": True},
@@ -69,7 +72,7 @@ def check_writable(picture: Picture, path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix not in WRITABLE:
         raise DenseNASError(f"{path} cannot be written. End it in one of {', '.join(WRITABLE)}.")
-    if picture.has_alpha and suffix in (".jpg", ".jpeg", ".bmp"):
+    if picture.has_alpha and suffix not in (".png", ".tif", ".tiff", ".webp"):
         raise DenseNASError(f"{path} cannot hold the picture's transparency. Write a .png.")
     if picture.pixels.dtype == np.uint16 and suffix not in (".png", ".tif", ".tiff"):
         raise DenseNASError(f"{path} cannot hold the picture's 16 bits. Write a .png or a .tif.")
@@ -94,11 +97,12 @@ def _open(path: Path) -> pyvips.Image:
             _check_header(path, *bitmap.size, frames=1)
             mode = {"1": "L", "P": "RGB"}.get(bitmap.mode, bitmap.mode)
             return _to_vips(np.atleast_3d(np.asarray(bitmap.convert(mode))))
-    # Through a source, libvips neither takes brackets in the name for options nor caches by name.
-    source = pyvips.Source.new_from_file(os.fsencode(path))
-    # Corrupt data is only a warning to libjpeg, while other codecs warn of harmless things.
-    strictness = "warning" if signature.startswith(b"\xff\xd8") else "error"
-    image = pyvips.Image.new_from_source(source, "", fail_on=strictness)
+    if signature.startswith(b"\xff\xd8"):
+        image = open_jpeg(path)
+    else:
+        # Given a source, libvips neither takes brackets in the name for options nor caches by name.
+        source = pyvips.Source.new_from_file(os.fsencode(path))
+        image = pyvips.Image.new_from_source(source, "", fail_on="error")
     frames = image.get_n_pages()
     if signature == b"\x89PNG":  # libvips sees only the first frame of an animated PNG.
         with PngImagePlugin.PngImageFile(path) as png:

@@ -2,18 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from densenas.errors import DenseNASError
-from densenas.sr.bicubic import crop_to_multiple, reduce, resize
+from densenas.sr.bicubic import crop_to_multiple, reduce
 from densenas.sr.folders import Original
 from densenas.sr.images import read_rgb
-
-THUMBNAIL_SIDE = 12
+from densenas.sr.thumbnails import related, thumbnail
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +30,8 @@ class Pair:
     """A hash of the small image, if it was supplied and not computed."""
     misfit: str = ""
     """The name of a small image that was supplied, but is of the wrong size."""
+    stranger: str = ""
+    """The name of a small image that was supplied, but shows another picture."""
 
     @property
     def content(self) -> tuple[str, str, tuple[int, ...]]:
@@ -66,16 +67,21 @@ class Files:
         if small_path is None:
             return pair_of(name, large, scale)
         small = read_rgb(small_path)
-        if small.shape[:2] != (large.shape[0] // scale, large.shape[1] // scale):
-            return pair_of(name, large, scale, misfit=small_path.name)
         cropped = crop_to_multiple(large, scale)
-        return Pair(name, small, cropped, _thumbnail(large), digest(large), digest(small))
+        fits = small.shape[:2] == (large.shape[0] // scale, large.shape[1] // scale)
+        if fits and related(thumbnail(small), thumbnail(cropped)):
+            return Pair(name, small, cropped, thumbnail(large), digest(large), digest(small))
+        pair = pair_of(name, large, scale)
+        if self.original.small_is_beside:  # Only a name tied it to this original.
+            return pair
+        unused = small_path.name
+        return replace(pair, stranger=unused) if fits else replace(pair, misfit=unused)
 
 
-def pair_of(name: str, large: np.ndarray, scale: int, misfit: str = "") -> Pair:
+def pair_of(name: str, large: np.ndarray, scale: int) -> Pair:
     cropped = crop_to_multiple(large, scale)
     small = reduce(large, scale) if scale > 1 and cropped.size else cropped[::scale, ::scale]
-    return Pair(name, small, cropped, _thumbnail(large), digest(large), misfit=misfit)
+    return Pair(name, small, cropped, thumbnail(large), digest(large))
 
 
 def digest(pixels: np.ndarray) -> str:
@@ -95,7 +101,3 @@ def file_stamp(path: Path) -> tuple[int, int, int]:
         raise DenseNASError(f"{path} cannot be read: {error.strerror}. Remove it.") from error
     # Copying tools restore the time of modification, but none can restore the time of change.
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _thumbnail(pixels: np.ndarray) -> np.ndarray:
-    return resize(pixels[..., 1:2], THUMBNAIL_SIDE, THUMBNAIL_SIDE).ravel()

@@ -1,5 +1,6 @@
-"""What running a model shows about it: the sizes that it takes, and how far it sees."""
+"""Finding out about a model: the inputs that it takes, how far it sees, and its weights."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -34,6 +35,13 @@ def placed_for(model: nn.Module, images: Tensor) -> Tensor:
     return images.to(next(held, images))
 
 
+def weights_digest(model: nn.Module) -> str:
+    hashed = hashlib.sha256()
+    for tensor in chain(model.parameters(), model.buffers()):
+        hashed.update(tensor.detach().cpu().float().numpy().tobytes())
+    return hashed.hexdigest()
+
+
 def size_multiple(model: nn.Module, scale: int) -> int:
     """What the sides of an input must be a multiple of, as with `pixel_unshuffle`."""
     outcomes = []
@@ -52,6 +60,16 @@ def size_multiple(model: nn.Module, scale: int) -> int:
         f"The model does not enlarge RGB images ×{scale}: given {(1, 3, _ODD_SIDE, _ODD_SIDE)},"
         f" {outcomes[0]}. Check the model and the scale."
     )
+
+
+def takes_channels_last(model: nn.Module, multiple: int) -> bool:
+    """That layout is quicker, but a model that calls `view` on its activations may refuse it."""
+    side = _ODD_SIDE * multiple
+    try:
+        model(placed_for(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
+    except RuntimeError:
+        return False
+    return True
 
 
 def reach(model: nn.Module, scale: int, grid: int) -> int:

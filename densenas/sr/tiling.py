@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from densenas.errors import Diverged
 from densenas.sr.cache import Progress
-from densenas.sr.probing import evaluating, placed_for, reach, size_multiple
+from densenas.sr.probing import evaluating, placed_for, reach, size_multiple, takes_channels_last
 
 _WHOLE_PIXELS = 384**2
 _LUMA = (0.299, 0.587, 0.114)
@@ -30,6 +30,7 @@ class Enlarger:
         self.tile = tile
         with evaluating(model):
             self.multiple = size_multiple(model, scale)
+            self.channels_last = takes_channels_last(model, self.multiple)
         # A strided model may take any size, and still give other values when shifted off its grid.
         self.grid = math.lcm(self.multiple, 8)
 
@@ -70,7 +71,8 @@ class Enlarger:
         white = np.iinfo(pixels.dtype).max
         images = torch.from_numpy(np.divide(pixels, white, dtype=np.float32))[None]
         images = images.expand(-1, -1, -1, 3).contiguous().permute(0, 3, 1, 2)
-        output = self.model(self._padded(placed_for(self.model, images)))
+        images = self._padded(placed_for(self.model, images))
+        output = self.model(images if self.channels_last else images.contiguous())
         colour = output[0].permute(1, 2, 0)[keep].float()
         if not colour.sum().isfinite():
             raise Diverged("The model's output is not finite. Train it again at a lower rate.")

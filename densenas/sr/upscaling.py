@@ -11,8 +11,9 @@ from torch import nn
 from densenas.errors import DenseNASError
 from densenas.sr.bicubic import Bicubic
 from densenas.sr.cache import Progress
-from densenas.sr.folders import SUFFIXES, find_images
 from densenas.sr.images import WRITABLE, Picture, check_writable, read_picture, write_picture
+from densenas.sr.listing import SUFFIXES, find_images
+from densenas.sr.provenance import claim
 from densenas.sr.tiling import Enlarger
 
 
@@ -20,9 +21,11 @@ from densenas.sr.tiling import Enlarger
 class Upscaled:
     written: list[Path] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
-    """Outputs that existed already, and were left alone."""
+    """Outputs that this model had made already from the same inputs."""
     failed: dict[Path, str] = field(default_factory=dict)
     """Inputs that could not be upscaled, each with a message that names it."""
+    notes: list[str] = field(default_factory=list)
+    """What else the user should be told."""
 
 
 def upscale_path(
@@ -51,15 +54,18 @@ def _upscale_folder(
         raise DenseNASError(f"{out} is the input folder. Give another folder as --out.")
     if not out.is_dir() and (out.exists() or out.suffix.lower() in SUFFIXES):
         raise DenseNASError(f"{out} is not a folder, and {folder} is. Give a folder as --out.")
-    sources = find_images(folder, without=out)
+    sources, notes = find_images(folder, without=out)
     if not sources:
-        raise DenseNASError(f"{folder} holds no images. Give a picture or a folder of pictures.")
+        problem = f"{folder} holds no images. Give a picture or a folder of pictures."
+        raise DenseNASError(" ".join([problem, *notes]))
+    names = {source: _writable(source.relative_to(folder)) for source in sources}
+    clashing = {s for s in sources if folder / names[s] != s and os.path.lexists(folder / names[s])}
     _make_folder(out)
-    result = Upscaled()
-    for done, source in enumerate(sources, 1):
-        name = _writable(source.relative_to(folder))
+    claim(out, {names[s]: s for s in sources if s not in clashing}, enlarge.model, enlarge.scale)
+    result = Upscaled(notes=notes)
+    for done, (source, name) in enumerate(names.items(), 1):
         target = out / name
-        if folder / name != source and os.path.lexists(folder / name):
+        if source in clashing:
             result.failed[source] = f"{source} and {name} would both become {target}. Rename one."
         elif os.path.lexists(target):
             result.skipped.append(target)

@@ -29,6 +29,15 @@ def test_images_are_decoded_once(album, read, photo):
     assert all(np.array_equal(pair.large, photo(seed)) for seed, pair in enumerate(pairs))
 
 
+def test_pairs_are_checked_once_too(album, read, photo, save, monkeypatch):
+    folder = album(range(2))
+    save(folder / "0x2.png", photo(0, 32, 32))
+    save(folder / "1x2.png", photo(2, 32, 32))
+    read(folder)
+    monkeypatch.delattr("densenas.sr.pairs.read_rgb")
+    assert [pair.name for pair in read(folder)[0]] == ["0.png", "1.png", "1x2.png"]
+
+
 def test_a_change_replaces_the_cache_even_if_size_and_date_are_kept(tmp_path, read, photo, save):
     path = save(tmp_path / "album/a.bmp", photo(0))
     before = path.stat()

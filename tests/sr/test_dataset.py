@@ -81,11 +81,11 @@ def test_a_reduced_copy_is_known_under_any_name(album, photo, save):
 
 def test_small_images_are_used_if_they_fit_and_else_computed(tmp_path, photo, save):
     save(tmp_path / "hr/a.png", photo(0, 33, 41))
-    save(tmp_path / "lr/a.png", photo(5, 16, 20))
+    save(tmp_path / "lr/a.png", photo(0, 16, 20))
     save(tmp_path / "hr/b.png", photo(1))
     save(tmp_path / "lr/b.png", photo(1, 16, 16))
     (a, b), (note,) = read_folders([tmp_path], 2, Cache())
-    assert np.array_equal(a.small, photo(5, 16, 20))
+    assert np.array_equal(a.small, photo(0, 16, 20))
     assert np.array_equal(a.large, photo(0, 33, 41)[:32, :40])
     assert np.array_equal(b.small, reduce(photo(1), 2))
     assert "b.png" in note

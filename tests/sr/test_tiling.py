@@ -7,6 +7,7 @@ from torch import nn
 
 from densenas.errors import DenseNASError, Diverged
 from densenas.sr.bicubic import Bicubic
+from densenas.sr.distillation import ImageDistillation
 from densenas.sr.probing import MAX_REACH, reach
 from densenas.sr.tiling import Enlarger
 
@@ -22,6 +23,17 @@ def plain(depth, dilation=1):
 def unshuffling(factor):
     mix = nn.Conv2d(3 * factor**2, 12 * factor**2, 5, padding=2)
     return nn.Sequential(nn.PixelUnshuffle(factor), mix, nn.Sigmoid(), nn.PixelShuffle(2 * factor))
+
+
+class Viewing(nn.Conv2d):
+    """Like many published models, it reshapes activations with `view`."""
+
+    def __init__(self):
+        super().__init__(3, 12, 3, padding=1)
+
+    def forward(self, images):
+        features = super().forward(images)
+        return torch.pixel_shuffle(features.view(len(images), -1).view_as(features), 2)
 
 
 def noise(height, width, channels=3):
@@ -54,6 +66,20 @@ def test_tiles_give_what_the_whole_image_gives(make, height, width, tile):
     tiled, whole = Enlarger(model, 2, tile)(pixels), Enlarger(model, 2)(pixels)
     assert tiled.shape == (2 * height, 2 * width, 3)
     assert np.abs(tiled.astype(int) - whole).max() <= 1
+
+
+@pytest.mark.parametrize("tile", [None, 16])
+def test_a_model_may_call_view(tile):
+    model, twin, pixels = Viewing(), nn.Conv2d(3, 12, 3, padding=1), noise(20, 37)
+    twin.load_state_dict(model.state_dict())
+    expected = Enlarger(nn.Sequential(twin, nn.PixelShuffle(2)), 2)(pixels)
+    assert np.abs(Enlarger(model, 2, tile)(pixels).astype(int) - expected).max() <= 1
+
+
+def test_a_teacher_may_call_view():
+    teacher, images = Viewing(), torch.rand(2, 3, 8, 8)
+    batch = (images.contiguous(memory_format=torch.channels_last),)
+    assert ImageDistillation(teacher).loss(teacher(images), batch) < 1e-6
 
 
 def test_a_large_image_is_tiled_unasked(nearest):
