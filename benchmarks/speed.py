@@ -133,7 +133,7 @@ def _search_step(of: Setup, size: str, order: int, rate: float) -> None:
 
 
 def derived(device: str) -> None:
-    """The wiring of a short search: its speed depends little on how long that was."""
+    """The paper's ten blocks with the sub-pixel tail, wired by a short search."""
     of = setup(device, "space.blocks=10")
     supernet = of.supernet()
     densenas.search(supernet, of.task, device=of.device, **dict(of.config.search) | {"steps": 300})
@@ -143,7 +143,16 @@ def derived(device: str) -> None:
     dense = densenas.derive(supernet, of.task, budget="100%").model
     runtimes = ("torch", "onnx") if of.device.type == "cpu" else ("torch",)
     timings = {name: Stopwatch(dense, of.task.example(), name).time(small) for name in runtimes}
-    if of.device.type != "cpu":
+    if of.device.type == "cpu":
+        fast, fast_dense = (
+            densenas.for_inference(m, torch.rand(1, 3, 8, 8)) for m in (small, dense)
+        )
+        for name, rival in [
+            ("torch, for_inference", dense),
+            ("torch, both for_inference", fast_dense),
+        ]:
+            timings[name] = Stopwatch(rival, of.task.example(), "torch").time(fast)
+    else:
         image = torch.rand(1, 3, 360, 640, device=of.device).half()
         timings["half"] = side_by_side(*(torch_runner(m.half(), (image,)) for m in (small, dense)))
     for name, timing in timings.items():

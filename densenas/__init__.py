@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from densenas.deploy.inference import for_inference as for_inference
     from densenas.deploy.onnx_file import export as export
     from densenas.errors import DenseNASError as DenseNASError
     from densenas.runs.contract import check_space as check_space
@@ -42,6 +43,7 @@ _EXPORTS = {
     "derive": "searching.derivation",
     "export": "deploy.onnx_file",
     "extract": "space.derived",
+    "for_inference": "deploy.inference",
     "load": "runs.model_file",
     "plot": "viz.graphs",
     "relax": "space.relaxing.relax",

@@ -17,6 +17,8 @@ def header(kind: str) -> dict[str, Any]:
 
 def check_header(document: Any, kind: str, path: Path) -> None:
     found = document.get("densenas") if isinstance(document, dict) else None
+    if found is None and isinstance(document, dict) and "junctions" in document:
+        raise DenseNASError(f'{path} lacks its header. Add "densenas": "genotype", "format": 1.')
     if found is None:
         raise foreign(path, kind)
     if found != kind:

@@ -57,6 +57,8 @@ def execute(arguments: Sequence[str]) -> int:
         return _fail(error, FAULT)
     except DenseNASError as error:
         return _fail(error, MISTAKE)
+    except (NotADirectoryError, FileExistsError, IsADirectoryError) as error:
+        return _fail(f"{error.strerror}: {error.filename}. Give another path.", MISTAKE)
     except OSError as error:
         cause = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}"
         return _fail(

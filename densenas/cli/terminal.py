@@ -112,7 +112,8 @@ class TerminalSession(Session):
         line = f"{what} {done}/{total}  {figures}".rstrip()
         if done >= total:
             self.close_bar()
-            self._console.print(text(line), soft_wrap=True)
+            if newsworthy:
+                self._console.print(text(line), soft_wrap=True)
         elif self._console.is_terminal:
             if self._bar is None:
                 self._bars.start()

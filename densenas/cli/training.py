@@ -28,7 +28,8 @@ def run(
     from densenas.runs import commands
     from densenas.training import ranks
 
-    with working(max_time) as session, ranks.joined():
+    with working(max_time) as session:
+        ranks.join()
         summary = commands.run(run, request, session, test or ())
     (show_json if json else summaries.show_run)(summary)
 
@@ -44,7 +45,8 @@ def search(
     from densenas.runs import commands
     from densenas.training import ranks
 
-    with working(max_time) as session, ranks.joined():
+    with working(max_time) as session:
+        ranks.join()
         summary = commands.search(run, request, session)
     (show_json if json else summaries.show_run)(summary)
 
@@ -58,7 +60,8 @@ def derive(
 ) -> None:
     """Make a genotype and a model from a finished search.
 
-    With no rule it uses the search's. With --weights, a trained model needs no search.
+    With no rule it uses the search's. With --space and --weights, a trained model needs no
+    search, and the options that describe it and its data apply.
 
     Example: densenas derive --budget 50% --cost latency --runtime onnx
     """
@@ -94,7 +97,8 @@ def retrain(
     from densenas.runs import commands
     from densenas.training import ranks
 
-    with working(max_time) as session, ranks.joined():
+    with working(max_time) as session:
+        ranks.join()
         summary = commands.retrain(run, request, session, genotype)
     (show_json if json else summaries.show_run)(summary)
 

@@ -1,5 +1,7 @@
 """The commands that use a model. Heavy imports wait until one is called."""
 
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,8 +54,12 @@ def evaluate(
             *([inspecting.model_name(None, run, session)] if run or not model else []),
         ]
         upscalers = scoring.open_upscalers(names, scale, space, pick_device(device))
-        sets = [ScoringSet(folder, upscalers[0].scale) for folder in data]
-        rows = [scoring.score(upscaler, images) for images in sets for upscaler in upscalers]
+        reading = partial(session.count, "Reading images")
+        sets = [ScoringSet(folder, upscalers[0].scale, progress=reading) for folder in data]
+        rows: list[scoring.Row] = []
+        for images, upscaler in product(sets, upscalers):
+            session.count("Scoring", len(rows), len(sets) * len(upscalers))
+            rows.append(scoring.score(upscaler, images))
     if json:
         show_json(rows[0] if len(rows) == 1 else {"results": rows})
     else:
@@ -76,8 +82,6 @@ def upscale(
 
     Example: densenas upscale photo.jpg --out big.png
     """
-    from functools import partial
-
     from densenas.runs import inspecting, scoring
     from densenas.sr.upscaling import upscale_path
     from densenas.training.devices import pick_device
@@ -94,6 +98,8 @@ def upscale(
         say(f"Wrote {done.written[0]}")
     else:
         say(f"Wrote {len(done.written)} pictures to {out}")
+    for note in done.notes:
+        say(note, stderr=True)
     if done.skipped:
         say(f"Left {len(done.skipped)} that were in {out} already.", stderr=True)
     for problem in failed.values():
@@ -124,11 +130,8 @@ def plot(
     from densenas.runs import inspecting
 
     with working() as session:
-        if out and not overwrite:
-            inspecting.refuse_existing(out)
-        picture = inspecting.plot_model(
-            inspecting.model_name(model, run, session), space, out, block
-        )
+        name = inspecting.model_name(model, run, session)
+        picture = inspecting.plot_model(name, space, out, block, overwrite)
     show_json({"picture": picture}) if json else say(f"Picture: {picture}")
 
 
@@ -177,12 +180,7 @@ def info(
     from densenas.runs import inspecting
 
     with working() as session:
-        if (request.given or genotype) and not (model or run):
-            size = inspecting.space_size(request, genotype, session)
-        elif genotype:
-            raise DenseNASError("A model has its genotype in it. Give a model or --genotype.")
-        else:
-            size = inspecting.model_size(inspecting.model_name(model, run, session), request)
+        size = inspecting.size(model, run, request, genotype, session)
     (show_json if json else summaries.show_size)(size)
 
 

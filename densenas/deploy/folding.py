@@ -1,12 +1,14 @@
 """Folds constant factors, such as CRDN's residual scale, into the layers before them."""
 
 import operator
-from collections import Counter
 
 import torch
 from torch import fx, nn
 
-_LINEAR = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+from densenas.space.aliasing import private_layers
+from densenas.space.junction import PLAIN_LAYERS
+
+_PRODUCTS = (operator.mul, torch.mul, "mul")
 
 
 @torch.no_grad()
@@ -14,17 +16,22 @@ def fold_scales(model: nn.Module) -> nn.Module:
     """Changes `model` in place. It is for inference only: the factors steady training."""
     if not isinstance(model, fx.GraphModule):
         return model
-    calls = Counter(node.target for node in model.graph.nodes)
-    holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-    for node in model.graph.find_nodes(op="call_function", target=operator.mul):
-        scaled, factor = node.args if isinstance(node.args[0], fx.Node) else node.args[::-1]
-        if not isinstance(factor, int | float) or scaled.op != "call_module":
+    layers = private_layers(model)
+
+    def terms(node: fx.Node) -> list[fx.Node]:
+        """A junction with full and pointwise connections is a sum of two layers."""
+        is_sum = node.target == "add_" and len(node.all_input_nodes) == 2 and not node.kwargs
+        return node.all_input_nodes if is_sum and len(node.users) == 1 else [node]
+
+    for node in list(model.graph.nodes):
+        numbers = [arg for arg in node.args if isinstance(arg, int | float)]
+        if node.target not in _PRODUCTS or node.op == "call_module" or len(numbers) != 1:
             continue
-        layer = model.get_submodule(scaled.target)
-        private = calls[scaled.target] == 1 and all(holders[id(p)] == 1 for p in layer.parameters())
-        if type(layer) in _LINEAR and private and len(scaled.users) == 1:
-            for parameter in layer.parameters():
-                parameter.mul_(factor)
+        scaled = node.all_input_nodes[0]
+        if all(type(layers.get(t)) in PLAIN_LAYERS and len(t.users) == 1 for t in terms(scaled)):
+            for term in terms(scaled):
+                for parameter in layers[term].parameters():
+                    parameter.mul_(numbers[0])
             node.replace_all_uses_with(scaled)
             model.graph.erase_node(node)
     model.recompile()

@@ -17,7 +17,7 @@ from densenas.deploy.folding import fold_scales
 from densenas.deploy.onnx_file import export
 from densenas.errors import DenseNASError
 from densenas.space.cost import placed_like
-from densenas.training.devices import Placement
+from densenas.training.devices import Layout
 
 Runtime = Literal["torch", "onnx"]
 MOST_ROUNDS = 200
@@ -94,13 +94,14 @@ def sized(example: tuple[Any, ...], size: str | None) -> tuple[Any, ...]:
 
 def torch_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], object]:
     network = fold_scales(copy.deepcopy(network).eval())
-    inputs = Placement(network, inputs)(inputs)
+    inputs = Layout(network, inputs)(inputs)
     device = next(network.parameters()).device
 
     @torch.inference_mode()
     def run() -> object:
         output = network(*inputs)
-        torch.get_device_module(device).synchronize()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         return output
 
     return run

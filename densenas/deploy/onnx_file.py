@@ -1,6 +1,7 @@
 """A network as one ONNX file."""
 
 import copy
+import inspect
 import logging
 import warnings
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def require_onnx() -> None:
 
 def export(
     model: nn.Module,
-    example_input: Tensor | tuple[Any, ...],
+    example_input: Tensor | tuple[Any, ...] | dict[str, Any],
     out: str | PathLike[str],
     *,
     half: bool = False,
@@ -49,6 +50,10 @@ def export(
     require_onnx()
     model = fold_scales(copy.deepcopy(model).cpu().eval())
     model = model.half() if half else model.float()
+    if isinstance(example_input, dict):
+        bound = inspect.signature(model.forward).bind(**example_input)
+        bound.apply_defaults()
+        example_input = bound.args
     inputs = example_input if isinstance(example_input, tuple) else (example_input,)
     inputs = placed_like(model, inputs)
     if free_batch:  # the exporter takes a size of 1 for a constant

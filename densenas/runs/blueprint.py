@@ -1,11 +1,12 @@
 """What it takes to build a supernet again."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
@@ -20,6 +21,13 @@ from densenas.sr.task import example_720p
 from densenas.training.devices import seeded
 
 MAX_INPUT_VALUES = 2**28
+
+
+class _Input(Settings):
+    shape: list[NonNegativeInt]
+    dtype: Annotated[
+        str, Field(pattern=r"^(bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|complex(64|128))$")
+    ]
 
 
 class Blueprint(Settings):
@@ -59,9 +67,10 @@ class Blueprint(Settings):
         def sample(described: Any) -> Any:
             if not _is_tensor(described):
                 return described
-            if torch.Size(described["shape"]).numel() > MAX_INPUT_VALUES:
-                raise DenseNASError(f"An input of shape {described['shape']} is too large.")
-            return torch.rand(described["shape"]).to(getattr(torch, described["dtype"]))
+            checked = _Input(**described)
+            if math.prod(checked.shape) > MAX_INPUT_VALUES:
+                raise DenseNASError(f"An input of shape {checked.shape} is too large.")
+            return torch.rand(checked.shape).to(getattr(torch, checked.dtype))
 
         with seeded(0):
             return tuple(tree_map(sample, self.inputs, is_leaf=_is_tensor))

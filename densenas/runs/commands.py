@@ -1,15 +1,14 @@
 """`run`, `search`, `derive` and `retrain`: check all, open the run, go through the stages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from densenas.errors import DenseNASError
-from densenas.runs import user_code
 from densenas.runs.config import Request
 from densenas.runs.front import Front, front
-from densenas.runs.opening import newest_run, opened, refuse_changes, setup_for
-from densenas.runs.results import Derived, Trained
+from densenas.runs.opening import opened, refuse_changes, run_meant, setup_for
+from densenas.runs.results import Derived, Trained, size_of
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
 from densenas.runs.session import Session
@@ -47,11 +46,10 @@ def run(path: Path | None, request: Request, session: Session, tests: Sequence[P
     with opened(path, setup) as folder:
         stages = Stages(folder, setup)
         summary = _search(stages)
-        summary.retrained = stages.retrain(summary.derived)
-        stages.point_to(summary.retrained)
+        summary.retrained = stages.retrain(summary.derived, current=True)
         summary.bicubic = baseline_metrics(setup)
         if sets and ranks.rank() == 0:
-            names = ["bicubic", str(folder.path)]
+            names = ["bicubic", str(folder.path / summary.retrained.model)]
             upscalers = open_upscalers(names, None, setup.config.space["name"], setup.device)
             summary.tests = [score(upscaler, images) for images in sets for upscaler in upscalers]
         return summary
@@ -79,18 +77,14 @@ def derive_front(path: Path | None, request: Request, session: Session) -> Front
 
 
 def retrain(path: Path | None, request: Request, session: Session, genotype: str | None) -> Summary:
-    stands_alone = genotype is not None and "space.name" in request.given
-    if path is None and not stands_alone:
-        path = newest_run(session)
-    elif path is not None and not stands_alone:
-        RunFolder.open(path)
-    elif request.value("weights") is not None and not (path and RunFolder(path).exists):
-        request = _without_search(request)
-    setup = setup_for(path, request, session)
-    setup.check()
+    path, setup = _without_a_search(path, request, session, may_start=genotype is not None)
+    patch = request.given.get("data.patch")
+    if patch and patch.is_flag and setup.config.data.retrain_patch is not None:
+        raise DenseNASError("This run retrains on data.retrain_patch. Set that, not data.patch.")
     changeable = ("retrain", "data", "loss", "scale", "seed")
     if path is not None:
         refuse_changes(RunFolder(path), setup, changeable)
+    setup.check()
     wanted = _wanted_genotype(genotype, path, setup)
     with opened(path, setup, changeable) as folder:
         stages = Stages(folder, setup)
@@ -102,6 +96,9 @@ def retrain(path: Path | None, request: Request, session: Session, genotype: str
         stages.draw(derived)
         retrained = stages.retrain(derived)
         stages.point_to(retrained)
+        # This training may be at another scale than the derivation, or on other data.
+        start = None if stages.config.retrain.from_scratch else retrained.metrics_at_start
+        derived = replace(derived, **asdict(size_of(wanted, setup.wiring)), metrics=start)
         return Summary(folder.path, derived, retrained=retrained, bicubic=baseline_metrics(setup))
 
 
@@ -113,10 +110,8 @@ def _checked(setup: Setup) -> Setup:
 
 def _search(stages: Stages) -> Summary:
     searched, rule, asked = stages.search(), stages.setup.rule, stages.config.derive
-    summary = Summary(stages.path, stages.derive(rule), search=searched)
+    summary = Summary(stages.path, stages.derive(rule, current=True), search=searched)
     stages.draw(summary.derived)
-    if not stages.folder.has_model:
-        stages.point_to(summary.derived)
     if rule.budget is not None and asked.budget is None:
         summary.paper_rule = stages.derive(Rule(threshold=DEFAULT_THRESHOLD, repair=rule.repair))
     return summary
@@ -125,30 +120,19 @@ def _search(stages: Stages) -> Summary:
 def _for_deriving(
     path: Path | None, request: Request, session: Session
 ) -> tuple[Path | None, Setup]:
-    """A trained model needs no search: with --weights, a new run stands in for one."""
     trained = request.value("weights") is not None
-    if trained and path is None:
-        newest = RunFolder.newest()
-        same = newest is not None and _has_weights(newest, request)
-        path = newest_run(session) if same else None
-    elif path is None:
-        path = newest_run(session)
-    if trained and (path is None or not RunFolder(path).exists):
-        return path, _checked(setup_for(path, _without_search(request), session))
-    assert path is not None
-    return RunFolder.open(path).path, setup_for(path, request, session)
+    path, setup = _without_a_search(path, request, session, may_start=trained)
+    return path, _checked(setup) if trained else setup
 
 
-def _without_search(request: Request) -> Request:
-    """A search of no steps leaves the trained model as the supernet."""
-    return Request([*request.layers, {"search.steps": Given(0, "--weights")}])
-
-
-def _has_weights(folder: RunFolder, request: Request) -> bool:
-    stored = folder.read()["settings"]
-    space = user_code.label(str(request.value("space.name", stored["space.name"])))
-    weights = str(Path(str(request.value("weights"))).expanduser().absolute())
-    return (space, weights) == (stored["space.name"], stored["weights"])
+def _without_a_search(
+    path: Path | None, request: Request, session: Session, *, may_start: bool
+) -> tuple[Path | None, Setup]:
+    """In a new run of a trained model, a search of no steps leaves that as the supernet."""
+    path = run_meant(path, request, session, may_start=may_start)
+    if request.value("weights") is not None and not (path and RunFolder(path).exists):
+        request = Request([*request.layers, {"search.steps": Given(0, "--weights")}])
+    return path, setup_for(path, request, session)
 
 
 def _with_supernet(stages: Stages) -> Stages:
@@ -170,7 +154,8 @@ def _wanted_genotype(name: str | None, path: Path | None, setup: Setup) -> Genot
 def _derivation_with(genotype: Genotype, folder: RunFolder) -> Derived | None:
     """The current derivation if it has this genotype."""
     current = Derived.find(folder.current_model().parent) if folder.has_model else None
-    return current if current and current.junctions == genotype.junctions else None
+    inheritable = current and current.model and (folder.path / current.model).exists()
+    return current if current and inheritable and current.junctions == genotype.junctions else None
 
 
 def _adopt(genotype: Genotype, stages: Stages) -> Derived:

@@ -7,15 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from densenas.runs import user_code
 from densenas.runs.config import Request
 from densenas.runs.narrowing import WIDTH_OPTIONS, fitted_options
-from densenas.runs.opening import forbidden_changes, newest_run, opened, setup_for
+from densenas.runs.opening import opened, run_meant, setup_for
 from densenas.runs.results import Derived, Trained
-from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import open_test_sets, open_upscalers
 from densenas.runs.session import Session
-from densenas.runs.setup import Setup
 from densenas.runs.stages import Stages
 from densenas.runs.verdict import Comparison, Entry, contenders, in_words
 from densenas.searching.budget import Budget
@@ -43,7 +40,8 @@ def compare(
     inherited: bool = False,
 ) -> Comparison:
     """Each seed has a search of its own, in a run of its own under `seeds/`."""
-    path, setup = _run_to_compare_in(path, request, session)
+    path = run_meant(path, request, session, may_start=True)
+    setup = setup_for(path, request, session)
     rule, sets = setup.rule, open_test_sets(tests, setup)
     setup.check()
     numbers = list(range(setup.config.seed, setup.config.seed + seeds))
@@ -79,21 +77,6 @@ def compare(
         return comparison
 
 
-def _run_to_compare_in(
-    path: Path | None, request: Request, session: Session
-) -> tuple[Path | None, Setup]:
-    """Without --run: the newest run if the settings are its own, and otherwise a new one."""
-    newest = RunFolder.newest() if path is None else None
-    if newest is not None:
-        stored = newest.read()["settings"]
-        space = user_code.label(str(request.value("space.name", stored["space.name"])))
-        if space == stored["space.name"]:
-            setup = setup_for(newest.path, request, session)
-            if not forbidden_changes(newest, setup, ("derive",)):
-                return newest_run(session), setup
-    return path, setup_for(path, request, session)
-
-
 def _networks(
     stages: Stages, rule: Rule, inherited: bool
 ) -> Iterator[tuple[str, Derived, Trained | Derived]]:
@@ -107,9 +90,7 @@ def _networks(
 
     stages.session.note(f"Seed {seed}: search")
     searched_steps = stages.search().steps
-    searched = stages.derive(rule)
-    if not stages.folder.has_model:
-        stages.point_to(searched)
+    searched = stages.derive(rule, current=not stages.folder.has_model)
     wiring = stages.deriver.wiring
     genotype = wiring.genotype(searched.junctions)
     dense = stages.adopt(wiring.dense(), "control-dense")

@@ -1,5 +1,6 @@
 """The configuration of a run: preset or stored settings, then the file, then the flags."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,10 +66,14 @@ class Config(Settings):
         return values | {key: user_code.label(values[key]) for key in CODE_FLAGS}
 
     def to_yaml(self) -> str:
-        values = nest(self.flat())
-        unused = () if self.image_scale else ("scale", "data", "loss")
-        ordered = {key: values[key] for key in type(self).model_fields if key not in unused}
-        return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)
+        return as_yaml(self.flat())
+
+
+def as_yaml(flat: Mapping[str, Any]) -> str:
+    values = nest(flat)
+    unused = () if values["task"] in IMAGE_TASKS else ("scale", "data", "loss")
+    ordered = {key: values[key] for key in Config.model_fields if key not in unused}
+    return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class Request:
             related = [g for k, g in self.given.items() if f"{error.key}.".startswith(f"{k}.")]
             related = related or [g for k, g in self.given.items() if k.startswith(error.key)]
             where = f"{related[-1].origin}: " if related else ""
-            raise DenseNASError(f"{where}{error}") from None
+            raise DenseNASError(f"{where}{_in_a_group(error.key) or error}") from None
 
     def _resolve(self, stored: Mapping[str, Any]) -> Config:
         name = self._code_name("space.name", stored.get("space.name", "asdcb"))
@@ -104,6 +109,14 @@ class Request:
         if preset not in get_args(Preset):
             problem = f"there is no preset {preset!r}. {suggestion(str(preset), get_args(Preset))}"
             raise SettingError("preset", problem)
+        if any(
+            "format" in la and la.get("preset", Given(preset, "")).value != preset
+            for la in self.layers
+        ):
+            raise SettingError(
+                "preset",
+                "the file is a run's whole configuration, and leaves a preset nothing to set.",
+            )
         values = dict(stored)
         if (preset, space.name) != (stored.get("preset"), stored.get("space.name")):
             values = _preset(preset, space, trained=self.value("weights") is not None)
@@ -113,11 +126,11 @@ class Request:
         data = config.data
         return config.but(
             space={"name": name} | space.checked(config.options, config.image_scale),
-            weights=_absolute(config.weights),
+            weights=absolute(config.weights),
             data=data.but(
-                train=[_absolute(folder) for folder in data.train],
-                val=_absolute(data.val),
-                cache=_absolute(data.cache),
+                train=[absolute(folder) for folder in data.train],
+                val=absolute(data.val),
+                cache=absolute(data.cache),
             ),
         )
 
@@ -136,6 +149,13 @@ class Request:
         for key in self.given:
             if key.partition(".")[0] in ("data", "loss", "scale"):
                 raise SettingError(key, f"this is for images, and {task} brings its own data.")
+
+
+def _in_a_group(key: str) -> str | None:
+    """For a key that was given without its group."""
+    known = [*Config().flat(), *(f"space.{name}" for name in ("blocks", "layers", "channels"))]
+    meant = " or ".join(f"'{full}'" for full in known if full.endswith(f".{key}"))
+    return f"{key}: unknown key. Did you mean {meant}?" if meant else None
 
 
 def _preset(name: str, space: Space, *, trained: bool) -> dict[str, Any]:
@@ -157,5 +177,5 @@ def _apply(layer: Layer, values: dict[str, Any]) -> None:
     values |= {k: g.value for k, g in layer.items() if not (k in groups and g.value is None)}
 
 
-def _absolute(path: Path | None) -> Path | None:
-    return path and path.expanduser().absolute()
+def absolute(path: Path | None) -> Path | None:
+    return path and Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's may raise)

@@ -6,7 +6,7 @@ from densenas.deploy.onnx_file import export, require_onnx
 from densenas.errors import DenseNASError
 from densenas.runs.config import Request
 from densenas.runs.model_file import Model
-from densenas.runs.opening import newest_run
+from densenas.runs.opening import asks_for_another_network, newest_run
 from densenas.runs.results import Size, size_of
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.session import Session
@@ -21,22 +21,28 @@ def model_name(model: str | None, run: Path | None, session: Session) -> str:
     return model or str(RunFolder.open(run).path if run else newest_run(session))
 
 
-def model_size(name: str, request: Request) -> Size:
-    for key in request.given.keys() - {"space.name"}:
-        origin = request.given[key].origin
-        raise DenseNASError(f"A model has its settings in it. Give a model or {origin}, not both.")
-    space = request.value("space.name")
-    genotype = Model.open(Path(name), space).genotype
-    assert genotype.wiring is not None
-    return size_of(genotype, genotype.wiring)
+def size(
+    model: str | None, run: Path | None, request: Request, genotype: Path | None, session: Session
+) -> Size:
+    """Of a model, or of a space if the request describes one."""
+    for key, given in request.given.items():
+        if given.is_flag and key.partition(".")[0] not in ("space", "task", "preset", "scale"):
+            raise DenseNASError(f"{key} has no bearing on a network's size. Drop it.")
+    settings = [g.origin for key, g in request.given.items() if key not in ("space.name", "task")]
+    settings += ["--genotype"] if genotype else []
+    if not (model or run) and (settings or (request.given and asks_for_another_network(request))):
+        wiring = Setup(request.resolve(), session).wiring
+        return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
+    if settings:
+        raise DenseNASError(f"A model has its settings in it. Give a model or {settings[0]}.")
+    found = Model.open(Path(model_name(model, run, session)), request.value("space.name")).genotype
+    assert found.wiring is not None
+    return size_of(found, found.wiring)
 
 
-def space_size(request: Request, genotype: Path | None, session: Session) -> Size:
-    wiring = Setup(request.resolve(), session).wiring
-    return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
-
-
-def plot_model(name: str, space: str | None, out: Path | None, block: str | None) -> Path:
+def plot_model(
+    name: str, space: str | None, out: Path | None, block: str | None, overwrite: bool
+) -> Path:
     """Without `out` the picture goes beside the model, unless it is there already."""
     path = RunFolder.open(Path(name)).current_model() if Path(name).is_dir() else Path(name)
     genotype = Genotype.load(path) if path.suffix == ".json" else Model.open(path, space).genotype
@@ -46,6 +52,7 @@ def plot_model(name: str, space: str | None, out: Path | None, block: str | None
         out = path.parent / f"{stem.replace('/', '-')}.svg"
         if out.exists() and in_run and path.suffix != ".json":
             return out
+    if not overwrite:
         refuse_existing(out)
     plot(genotype, out, block)
     return out

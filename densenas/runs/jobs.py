@@ -35,6 +35,8 @@ def run_job(
     except Diverged as error:
         if ranks.rank() == 0:
             write_text(folder / "failed.txt", f"{error}\n")
+        if loop.stage == "search":
+            raise Diverged(f"{error} Other settings need another --run.") from None
         raise
 
 

@@ -53,6 +53,10 @@ class Model:
             path = RunFolder.open(path).current_model()
         if not path.is_file():
             raise DenseNASError(f"There is no model file or run folder at {path}.")
+        if path.suffix == ".json":
+            raise DenseNASError(
+                f"{path} holds no weights. Give a run folder or a .safetensors file."
+            )
         content, state = read_tensors(path, "model")
         try:
             metadata = _Metadata(**content)
@@ -86,6 +90,8 @@ def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
 def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:
     if space is None and user_code.is_code(blueprint.space):
         raise user_code.must_repeat("--space", blueprint.space)
-    if space is not None and user_code.label(space) != blueprint.space:
+    if space is not None and user_code.label(space) == blueprint.space:
+        return blueprint.but(space=space)
+    if space is not None and (user_code.is_code(blueprint.space) or not user_code.is_code(space)):
         raise DenseNASError(f"{path} was made with the space {blueprint.space}, not {space}.")
-    return blueprint.but(space=space or blueprint.space)
+    return blueprint

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from densenas.errors import DenseNASError
-from densenas.runs.config import Request
+from densenas.runs import user_code
+from densenas.runs.config import Request, absolute
 from densenas.runs.run_folder import RunFolder, changes
 from densenas.runs.session import Session
 from densenas.runs.setup import Setup
@@ -25,6 +26,32 @@ def newest_run(session: Session) -> Path:
     return folder
 
 
+def run_meant(
+    path: Path | None, request: Request, session: Session, *, may_start: bool
+) -> Path | None:
+    """`--run`, or else the newest run. With `may_start` it is None where a new one is meant.
+
+    Naming a network asks for a new run, unless that only repeats the newest run's own code.
+    """
+    if path is not None:
+        return path if may_start else RunFolder.open(path).path
+    if may_start and ranks.on_first(lambda: asks_for_another_network(request)):
+        return None
+    return newest_run(session)
+
+
+def asks_for_another_network(request: Request) -> bool:
+    space, weights = request.value("space.name"), request.value("weights")
+    if space is not None and not user_code.is_code(str(space)):
+        return True
+    if (newest := RunFolder.newest()) is None:
+        return True
+    stored = newest.read()["settings"]
+    if space is not None and user_code.label(space) != stored["space.name"]:
+        return True
+    return weights is not None and str(absolute(Path(str(weights)))) != stored["weights"]
+
+
 def setup_for(path: Path | None, request: Request, session: Session) -> Setup:
     """On top of the settings of the run at `path`, if there is one."""
 
@@ -38,17 +65,14 @@ def setup_for(path: Path | None, request: Request, session: Session) -> Setup:
     return Setup(request.resolve(ranks.on_first(stored)), session)
 
 
-def forbidden_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -> list[str]:
-    differences = changes(folder.read()["identity"], setup.identity)
-    return [
+def refuse_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -> None:
+    differences = changes(folder.read()["identity"], setup.identity) if folder.exists else {}
+    forbidden = [
         text
         for key, text in differences.items()
         if key not in changeable and key.partition(".")[0] not in changeable
     ]
-
-
-def refuse_changes(folder: RunFolder, setup: Setup, changeable: Changeable) -> None:
-    if folder.exists and (forbidden := forbidden_changes(folder, setup, changeable)):
+    if forbidden:
         is_rule = all(text.startswith("derive.") for text in forbidden)
         fix = "For another rule use 'densenas derive'" if is_rule else "Use another --run"
         raise DenseNASError(
@@ -68,9 +92,10 @@ def opened(path: Path | None, setup: Setup, changeable: Changeable = ()) -> Iter
         folder.lock()
         is_new = not folder.exists
         refuse_changes(folder, setup, changeable)
-        # The run keeps its settings, and follows data that has moved.
-        if is_new or folder.read()["identity"] == identity:
-            folder.write(setup.config.flat(), identity, setup.config.to_yaml())
+        if is_new:
+            folder.write(setup.config.flat(), identity)
+        else:
+            _follow_moved_files(folder, setup)
         if is_new and setup.session.run is None:
             setup.session.note(f"Run folder: {folder.path}")
 
@@ -80,3 +105,16 @@ def opened(path: Path | None, setup: Setup, changeable: Changeable = ()) -> Iter
         yield folder
     finally:
         folder.unlock()
+
+
+def _follow_moved_files(folder: RunFolder, setup: Setup) -> None:
+    run, now = folder.read(), setup.config.flat()
+    places = {"data": ("data.train", "data.val"), "weights": ("weights",)}
+    moved = {
+        key: now[key]
+        for content, keys in places.items()
+        for key in keys
+        if run["identity"][content] == setup.identity[content] and run["settings"][key] != now[key]
+    }
+    if moved or not (folder.path / "config.yaml").exists():
+        folder.write(run["settings"] | moved, run["identity"])

@@ -5,7 +5,7 @@ smoke:
   retrain: {steps: 150, validations: 2, optimizer: muon, lr: 5e-3}
 
 quick:
-  search: {optimizer: muon, lr: 5e-3, alpha_lr: 0.03}
+  search: {optimizer: muon, lr: 5e-3, alpha_lr: 0.04}
   retrain: {optimizer: muon, lr: 5e-3}
 
 paper:

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from densenas.space.genotype import Genotype, States
 from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
+from densenas.training.loop import Outcome
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Trained(Stored):
     """Paths are relative to the run folder, which may move."""
     steps: int
     metrics: dict[str, float]
+    metrics_at_start: dict[str, float]
+
+    @classmethod
+    def of(cls, model: str, outcome: Outcome) -> Self:
+        return cls(model, outcome.steps, outcome.metrics, outcome.history[0]["metrics"])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from densenas.errors import DenseNASError
 from densenas.files import remove_partial_files, write_text
+from densenas.runs.config import as_yaml
 from densenas.stored import JsonFile, write_json
 
 RUNS = Path("runs")
@@ -44,7 +45,11 @@ class RunFolder:
 
     @classmethod
     def newest(cls) -> "RunFolder | None":
-        runs = [cls(file.parent) for file in RUNS.glob("*/run.json")]
+        runs = [
+            cls(file.parent)
+            for file in RUNS.glob("*/run.json")
+            if b'"densenas"' in file.read_bytes()
+        ]
         if busy := [run for run in runs if run.in_progress]:
             raise DenseNASError(
                 f"{busy[0].path} is in progress. Say which run you mean with --run."
@@ -83,7 +88,7 @@ class RunFolder:
     def read(self) -> dict[str, Any]:
         return JsonFile(self.path / "run.json", "run").content
 
-    def write(self, settings: Mapping[str, Any], identity: Mapping[str, Any], yaml: str) -> None:
+    def write(self, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         """`identity` is `settings` with the data known by its content, and no device."""
         origin = {
             "created": datetime.now().astimezone().isoformat(),
@@ -94,7 +99,7 @@ class RunFolder:
             origin = {key: self.read()[key] for key in origin}
         content = origin | {"settings": dict(settings), "identity": dict(identity)}
         write_json(self.path / "run.json", "run", content)
-        write_text(self.path / "config.yaml", f"# A copy for --config.\n{yaml}")
+        write_text(self.path / "config.yaml", f"# A copy for --config.\n{as_yaml(settings)}")
 
     def point_to(self, model: Path) -> None:
         relative = model.relative_to(self.path).as_posix()

@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
 from densenas.runs.model_file import Model
 from densenas.runs.setup import Setup
+from densenas.space.cost import placed_like
 from densenas.sr.bicubic import Bicubic
 from densenas.sr.evaluation import Scores, ScoringSet
 from densenas.training.task import validate
@@ -36,15 +38,20 @@ def open_upscalers(
     names: Sequence[str], scale: int | None, space: str | None, device: torch.device
 ) -> list[Upscaler]:
     """Each name is a run folder, a model file or `bicubic`, which takes the others' scale."""
-    opened = {}
+    opened, spaces = {}, set()
     for name in [name for name in names if name != "bicubic"]:
         model = Model.open(Path(name), space)
         own = model.blueprint.scale
+        spaces.add(model.blueprint.space)
         if own is None:
             raise DenseNASError(f"{name} is not a super-resolution model.")
         if scale not in (None, own):
             raise DenseNASError(f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale.")
-        scale, opened[name] = own, Upscaler(name, model.network.to(device), own, model.trained_on)
+        network = model.network.to(device)
+        network = for_inference(network, placed_like(network, model.blueprint.example()))
+        scale, opened[name] = own, Upscaler(name, network, own, model.trained_on)
+    if space is not None and space not in spaces:
+        raise DenseNASError(f"None of these models is of the space {space}. Drop --space.")
     scale = scale or DEFAULT_SCALE
     return [opened.get(name) or Upscaler(name, Bicubic(scale), scale) for name in names]
 

@@ -3,8 +3,11 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
 
 from torch import nn
 
@@ -22,12 +25,15 @@ from densenas.searching.rule import Rule
 from densenas.searching.threshold import DEFAULT_THRESHOLD
 from densenas.space.derived import untrained
 from densenas.space.genotype import Genotype
+from densenas.sr.listing import listed
 from densenas.training import ranks
 from densenas.training.progress import Callback
 from densenas.training.retraining import Retraining
 from densenas.training.task import validate
 from densenas.training.tensor_files import read_tensors, write_tensors
 from densenas.viz.graphs import plot
+
+Result = TypeVar("Result", Trained, Derived)
 
 SUPERNET = "search/supernet.safetensors"
 SCRATCH_SEED = 1_000_003
@@ -41,11 +47,11 @@ class Stages:
 
     @property
     def has_supernet(self) -> bool:
-        return Trained.find(self.path / "search") is not None
+        return self._finished(Trained, self.path / "search") is not None
 
     def search(self) -> Trained:
         folder = self.path / "search"
-        if finished := ranks.on_first(lambda: Trained.find(folder)):
+        if finished := ranks.on_first(lambda: self._finished(Trained, folder)):
             return finished
         config, supernet = self.config, self.setup.supernet()
         threshold = config.derive.threshold or DEFAULT_THRESHOLD
@@ -55,10 +61,15 @@ class Stages:
         outcome = run_job(loop, folder, self.session)
         if outcome.steps < config.search.steps:
             self.session.note(f"The genotype settled, so the search ended at step {outcome.steps}.")
-        result = Trained(SUPERNET, outcome.steps, outcome.metrics)
+        result = Trained.of(SUPERNET, outcome)
 
         def save() -> None:
-            write_tensors(self.path / SUPERNET, "supernet", {}, supernet.state_dict())
+            write_tensors(
+                self.path / SUPERNET,
+                "supernet",
+                {"trained_on": self.setup.trained_on},
+                supernet.state_dict(),
+            )
             result.save(folder)
 
         ranks.on_first(save)
@@ -74,13 +85,21 @@ class Stages:
         load_state(supernet, read_tensors(path, "supernet")[1], path)
         return Deriver(supernet.to(self.setup.device), self.setup.task, self.config.seed)
 
-    def derive(self, rule: Rule) -> Derived:
-        def make() -> Derived:
-            genotype, timing = self.deriver.choose(rule)
-            network = self.deriver.network(genotype, repair=rule.repair)
-            return self._save_derived(rule.name, str(rule), genotype, network, timing)
+    def derive(self, rule: Rule, *, current: bool = False) -> Derived:
+        """With `current`, a model that is made now becomes the run's."""
 
-        return ranks.on_first(lambda: Derived.find(self.path / rule.name) or make())
+        def find_or_make() -> Derived:
+            if derived := self._finished(Derived, self.path / rule.name):
+                self._restore_genotype(derived)
+                return derived
+            deriver = self.deriver
+            self.session.note(f"Deriving by {rule}.")
+            genotype, timing = deriver.choose(rule)
+            network = deriver.network(genotype, repair=rule.repair)
+            derived = self._write_derived(rule.name, str(rule), genotype, network, timing)
+            return self._finish(derived, self.path / rule.name, current)
+
+        return ranks.on_first(find_or_make)
 
     def adopt(self, genotype: Genotype, name: str | None = None) -> Derived:
         """A derivation for a genotype that no rule made. Unless named, it inherits what it can."""
@@ -89,14 +108,19 @@ class Stages:
         digest = hashlib.sha256(json.dumps(checked.junctions).encode()).hexdigest()[:8]
         name = name or ("dense" if checked == wiring.dense() else f"genotype-{digest}")
 
-        def make() -> Derived:
+        def find_or_make() -> Derived:
+            derived = self._finished(Derived, self.path / name)
+            if derived and (derived.model or not inherits):
+                return derived
             repair = self.config.derive.repair
             network = self.deriver.network(checked, repair=repair) if inherits else None
-            return self._save_derived(name, name, checked, network)
+            return self._finish(self._write_derived(name, name, checked, network), self.path / name)
 
-        return ranks.on_first(lambda: Derived.find(self.path / name) or make())
+        return ranks.on_first(find_or_make)
 
-    def retrain(self, derived: Derived, callbacks: Sequence[Callback] = ()) -> Trained:
+    def retrain(
+        self, derived: Derived, callbacks: Sequence[Callback] = (), *, current: bool = False
+    ) -> Trained:
         config = self.config
         stem = "scratch" if config.retrain.from_scratch else "retrained"
         identity = {
@@ -105,21 +129,18 @@ class Stages:
             if not key.startswith(("search.", "derive."))
         }
         folder = ranks.on_first(lambda: job_folder(self.path / derived.name, stem, identity))
-        if finished := ranks.on_first(lambda: Trained.find(folder)):
+        if finished := ranks.on_first(lambda: self._finished(Trained, folder)):
             return finished
         start, task = self._start(derived), self.setup.retraining_task
         loop = Retraining(start.network, task, config.retrain, config.seed, self.setup.device)
         outcome = run_job(loop, folder, self.session, callbacks)
-        result = Trained(
-            f"{derived.name}/{folder.name}.safetensors", outcome.steps, outcome.metrics
-        )
+        result = Trained.of(f"{derived.name}/{folder.name}.safetensors", outcome)
 
-        def save() -> None:
+        def save() -> Trained:
             start.save(self.path / result.model)
-            result.save(folder)
+            return self._finish(result, folder, current)
 
-        ranks.on_first(save)
-        return result
+        return ranks.on_first(save)
 
     def draw(self, derived: Derived) -> None:
         pictures = [self.path / derived.name / f"blocks.{kind}" for kind in ("svg", "png")]
@@ -134,6 +155,31 @@ class Stages:
         if ranks.rank() == 0 and result.model is not None:
             self.folder.point_to(self.path / result.model)
 
+    def _finished(self, kind: type[Result], folder: Path) -> Result | None:
+        """Work whose model has been deleted is done again, from its checkpoint if it has one."""
+        result = kind.find(folder)
+        return (
+            None if result and result.model and not (self.path / result.model).exists() else result
+        )
+
+    def _finish(self, result: Result, folder: Path, current: bool = False) -> Result:
+        if current:
+            self.point_to(result)
+        result.save(folder)
+        return result
+
+    def _restore_genotype(self, derived: Derived) -> None:
+        """A rule's genotype must be what the rule made, so an edit of it is moved aside."""
+        path, genotype = self.path / derived.name / "genotype.json", self._genotype(derived)
+        with suppress(DenseNASError):
+            if Genotype.load(path) == genotype:
+                return
+        if path.exists():
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
+            aside = path.replace(path.with_name(f"edited-{digest}.json"))
+            self.session.note(f"Your edit of the genotype is now {aside}, for retrain --genotype.")
+        genotype.save(path)
+
     def _genotype(self, derived: Derived) -> Genotype:
         return replace(self.setup.wiring.genotype(derived.junctions), shares=derived.shares)
 
@@ -146,13 +192,16 @@ class Stages:
             assert derived.model is not None
             content, inherited = read_tensors(self.path / derived.model, "model")
             trained_on.update(content["trained_on"])
+            held_back = getattr(self.setup.task, "validated_on", {})
+            if seen := sorted(held_back[digest] for digest in trained_on & held_back.keys()):
+                self.session.note(f"Validation scores too high: the search saw {listed(seen)}.")
             # At another scale the tail has another shape, and starts afresh.
             own = network.state_dict()
             fitting = {k: v for k, v in inherited.items() if k in own and own[k].shape == v.shape}
             network.load_state_dict(own | fitting)
         return Model(network, genotype, blueprint, sorted(trained_on))
 
-    def _save_derived(
+    def _write_derived(
         self,
         name: str,
         rule: str,
@@ -164,8 +213,9 @@ class Stages:
         genotype.save(self.path / name / "genotype.json")
         if network is not None:
             model, metrics = f"{name}/inherited.safetensors", validate(network, setup.task)
-            Model(network, genotype, setup.blueprint, setup.trained_on).save(self.path / model)
-        derived = Derived(
+            trained_on = read_tensors(self.path / SUPERNET, "supernet")[0]["trained_on"]
+            Model(network, genotype, setup.blueprint, trained_on).save(self.path / model)
+        return Derived(
             **asdict(size_of(genotype, setup.wiring)),
             name=name,
             rule=rule,
@@ -176,5 +226,3 @@ class Stages:
             seconds=timing.seconds if timing else None,
             dense_seconds=timing.dense_seconds if timing else None,
         )
-        derived.save(self.path / name)
-        return derived

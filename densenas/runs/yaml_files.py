@@ -60,10 +60,14 @@ def file_layer(path: Path) -> Layer:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "a tab. Use spaces" if "'\\t'" in str(error.problem) else error.problem
         raise DenseNASError(f"{path}, line {line}: not valid YAML: {problem}.") from None
+    except ValueError as error:
+        raise DenseNASError(f"{path} holds a value that does not fit its tag: {error}.") from None
     except RecursionError:
         raise DenseNASError(f"{path} holds a group that contains itself.") from None
     except yaml.YAMLError:
         raise DenseNASError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    if not layer:
+        raise DenseNASError(f"{path} holds no settings. Add some, or leave the file out.")
     return layer
 
 

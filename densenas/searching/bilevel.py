@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from densenas.training import ranks
 from densenas.training.stepper import Stepper, gradients
@@ -40,7 +41,8 @@ class AlphaGradient:
         first, since the mean of the ranks' finished results would be another number.
         """
         weights, alphas = self.stepper.weights, self.stepper.alphas
-        training_loss = self._loss(self._call, {}, weight_batch)
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+            training_loss = self._loss(self._call, {}, weight_batch)
         slopes = gradients(training_loss, list(weights.values()), create_graph=True)
         steps = ranks.mean([slope.detach() for slope in slopes])
         virtual = {

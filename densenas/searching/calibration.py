@@ -3,27 +3,32 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
+from densenas.space.cost import placed_like
 from densenas.space.junction import Junction
 from densenas.space.tracing import mode
-from densenas.training.devices import Placement
-from densenas.training.task import BaseTask, Batch
+from densenas.training.devices import Layout
+from densenas.training.task import BaseTask, Batch, batch_size
 
-FEWEST_BATCHES, MOST_BATCHES = 12, 64
+FEWEST_SAMPLES, MOST_SAMPLES = 96, 2048
+FEWEST_BATCHES = 12
 ROWS_PER_FEATURE = 8
 
 
 class Calibration:
-    """A dozen training batches, or more where a junction is wide and has few positions."""
+    """A dozen training batches, or more where they are small or a junction is wide."""
 
     def __init__(self, model: nn.Module, task: BaseTask, seed: int) -> None:
         self.task, self.seed = task, seed
-        first = task.inputs(next(task.batches("all", seed)))
-        self._place = Placement(model, first)
-        wanted = [float(FEWEST_BATCHES)]
+        self._model = model
+        batch = placed_like(model, next(task.representative_batches(seed)))
+        first, size = task.inputs(batch), batch_size(batch)
+        self._layout = Layout(model, first)
+        wanted = [FEWEST_SAMPLES / size]
 
         def note(junction: Junction, _: object, output: torch.Tensor) -> None:
             weight = junction.layer.weight
@@ -33,14 +38,18 @@ class Calibration:
         hooks = [junction.register_forward_hook(note) for junction in junctions]
         try:
             with mode(model, training=False), torch.no_grad():
-                model(*self._place(first))
+                model(*self._layout(first))
         finally:
             for hook in hooks:
                 hook.remove()
-        self._count = min(math.ceil(max(wanted)), MOST_BATCHES)
+        self._count = max(math.ceil(min(max(wanted), MOST_SAMPLES / size)), FEWEST_BATCHES)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self._place, itertools.islice(self.task.batches("all", self.seed), len(self)))
+        batches = itertools.islice(self.task.representative_batches(self.seed), len(self))
+        return (placed_like(self._model, batch) for batch in batches)
+
+    def inputs(self, batch: Batch) -> tuple[Any, ...]:
+        return self._layout(self.task.inputs(batch))

@@ -158,6 +158,9 @@ def derive(model: nn.Module, task: BaseTask, *, seed: int = 0, **rule: Any) -> D
     asked = Rule(**rule)
     deriver = Deriver(model, task, seed)
     resolved, notes = asked.resolved(deriver.wiring)
+    found = deriver.derive(resolved)
+    if asked != resolved and found.cost == found.dense_cost:
+        notes.append('The default threshold cut nothing. Search first, or give budget="50%".')
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return deriver.derive(resolved)
+    return found

@@ -1,8 +1,8 @@
-"""A layer as a linear map: its input unfolded into rows, and their moments."""
+"""A layer as a linear map: its input unfolded into rows of features."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -51,22 +51,39 @@ class Features:
         self.size = self.weight.shape[1]
         spans = torch.arange(self.size).split([block.shape[1] for block in blocks])
         self.groups = dict(zip(columns, spans, strict=True))
+        self._generator = torch.Generator().manual_seed(0)
 
     @property
     def wanted_rows(self) -> int:
         """Enough to fit on, and for a narrow layer as many more as are cheap."""
         return max(4 * self.size, min(60_000, 4 * 10**10 // self.size**2))
 
-    def rows(self, x: Tensor, positions: Tensor) -> Tensor:
-        """The features behind the rows `positions` of `output_rows`."""
+    def sample(self, x: Tensor, y: Tensor, batches: int) -> tuple[Tensor, Tensor]:
+        """One batch's share of the rows wanted: features of input `x`, and output `y` there."""
+        y = self.output_rows(y)
+        count = math.ceil(self.wanted_rows / batches)
+        positions = torch.randperm(len(y), generator=self._generator)[:count]
+        positions = positions.sort().values.to(y.device)
         if isinstance(self.layer, nn.Linear):
             rows = x.reshape(-1, x.shape[-1])[positions]
         else:
             windows = _windows(self.layer, x)
-            places = torch.unravel_index(positions, windows.shape[: x.ndim - 1])
-            rows = windows[places].flatten(1)
+            rows = windows[torch.unravel_index(positions, windows.shape[: x.ndim - 1])].flatten(1)
         rows = rows.index_select(1, self.columns)
-        return rows if self.basis is None else rows @ self.basis.T
+        return rows if self.basis is None else rows @ self.basis.T, y[positions]
+
+    def damped(self, covariance: Tensor) -> Tensor:
+        """So that no fit leans on a direction that the samples hardly show."""
+        covariance = covariance.cpu().double()
+        diagonal = covariance.diagonal()
+        floor = 1e-9 * diagonal.mean() + 1e-30
+        for span in self.groups.values():  # each by its own size, since sources' scales differ
+            diagonal[span] += DAMPING * diagonal[span].mean() + floor
+        return covariance
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """What a bias can take over: the mean, or with no bias nothing."""
+        return rows.mean(0) * (self.layer.bias is not None)
 
     def output_rows(self, y: Tensor) -> Tensor:
         y = y if isinstance(self.layer, nn.Linear) else y.movedim(1, -1)
@@ -78,58 +95,6 @@ class Features:
         change = change.to(full)
         full.flatten(1)[:, self.columns] = change if self.basis is None else change @ self.basis
         return full
-
-
-class Moments:
-    """Running means and second moments of features x, and of x with targets y."""
-
-    def __init__(self, features: Features, batches: int) -> None:
-        self.features = features
-        self._rows_each = math.ceil(features.wanted_rows / batches)
-        self._generator = torch.Generator().manual_seed(0)
-        self._count = 0
-        self._shift: Any = None
-        self._x: Any = 0
-        self._y: Any = 0
-        self._xx: Any = 0
-        self._xy: Any = 0
-
-    def add(self, inputs: Tensor, targets: Tensor) -> None:
-        y = self.features.output_rows(targets)
-        positions = torch.randperm(len(y), generator=self._generator)[: self._rows_each]
-        positions = positions.sort().values.to(y.device)
-        x, y = self.features.rows(inputs, positions), y[positions]
-        if self._shift is None:  # sums near zero keep their digits
-            self._shift = x.mean(0) * self.centred
-        x = x - self._shift
-        self._count += len(x)
-        self._x += x.sum(0)
-        self._y += y.sum(0)
-        self._xx += x.T @ x
-        self._xy += x.T @ y
-
-    @property
-    def centred(self) -> bool:
-        """A bias can take over the means."""
-        return self.features.layer.bias is not None
-
-    def covariance(self) -> Tensor:
-        """Damped, so that no fit leans on a direction that the samples hardly show."""
-        mean = self._mean(self._x) * self.centred
-        covariance = self._mean(self._xx).addr_(mean, mean, alpha=-1)
-        diagonal = covariance.diagonal()
-        diagonal += DAMPING * diagonal.mean() + 1e-12
-        return covariance
-
-    def fit(self) -> tuple[Tensor, Tensor]:
-        """The weight and bias of the least-squares map from x to y."""
-        mean_x, mean_y = self._mean(self._x), self._mean(self._y)
-        cross = self._mean(self._xy) - torch.outer(mean_x, mean_y) * self.centred
-        weight = torch.linalg.solve(self.covariance(), cross).T
-        return weight, mean_y - weight @ (mean_x + self._shift.cpu().double())
-
-    def _mean(self, total: Tensor) -> Tensor:
-        return total.cpu().double() / self._count
 
 
 def _factorised(block: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,27 +7,23 @@ errors of the layers ahead of it too, which repairing each junction on its own w
 
 import copy
 import itertools
-from collections import Counter
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import networkx as nx
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from densenas.searching.calibration import Calibration
-from densenas.searching.features import MAX_FEATURES, Features, Moments
-from densenas.space.genotype import Genotype, State
-from densenas.space.junction import Junction
+from densenas.searching.refitting import norm_inputs, refit, renormalise
+from densenas.space.aliasing import private_layers
+from densenas.space.genotype import Genotype
 from densenas.space.tracing import mode
 from densenas.space.wiring import Wiring
 
 MEMORY = 2**30
 """Bytes of activations held at once. Large batches make it use fewer of them."""
-
-_PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 @torch.no_grad()
@@ -41,22 +37,20 @@ def repaired(wiring: Wiring, genotype: Genotype, batches: Calibration) -> fx.Gra
     ]
     behind = itertools.chain.from_iterable(nx.bfs_layers(thinned.flow, changed))
     affected = set(behind) & thinned.alive(genotype.junctions)
-    uses = Counter(
-        id(parameter)
-        for node in thinned.module.graph.nodes
-        if (layer := thinned.layer(node)) is not None
-        for parameter in layer.parameters()
-    )
+    refittable = affected & _free_to_change(thinned)
     with mode(wiring.module, training=False), mode(thinned.module, training=False):
         inputs = _inputs_that_fit(wiring.module, batches)
         before, after = _Lockstep(wiring.module, inputs), _Lockstep(thinned.module, inputs)
         nodes = zip(wiring.module.graph.nodes, thinned.module.graph.nodes, strict=True)
         for dense_node, node in nodes:
-            targets, layer = before.run(dense_node), thinned.layer(node)
-            if node in affected and layer is not None and _used_once(layer, uses):
-                states = list(genotype.junctions.get(str(node.target), {}).values())
-                _renormalise(layer, after.arguments(node))
-                _refit(layer, states, after.arguments(node), targets)
+            with norm_inputs(wiring.layer(dense_node) if node in refittable else None) as moments:
+                targets = before.run(dense_node)
+            if node in refittable:
+                layer = thinned.module.get_submodule(node.target)
+                renormalise(layer, moments, partial(after.rehearse, node))
+                states = list(genotype.junctions.get(node.target, {}).values())
+                rectified = _feeds_only_a_relu(node, thinned)
+                refit(layer, states, after.first_arguments(node), targets, rectified=rectified)
             after.run(node)
     return thinned.module
 
@@ -70,9 +64,15 @@ class _Lockstep:
             own = tree_map_only(Tensor, Tensor.clone, arguments)
             run.args_iter = iter(module.graph.process_inputs(*own))
 
-    def arguments(self, node: fx.Node) -> list[tuple[Any, ...]]:
+    def first_arguments(self, node: fx.Node) -> list[Any]:
         pairs = [run.fetch_args_kwargs_from_env(node) for run in self.runs]
-        return [(*args, *kwargs.values()) for args, kwargs in pairs]
+        return [next(iter([*args, *kwargs.values()]), None) for args, kwargs in pairs]
+
+    def rehearse(self, node: fx.Node) -> None:
+        """Runs a layer on copies, since it may work in place."""
+        for run in self.runs:
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, run.fetch_args_kwargs_from_env(node))
+            run.call_module(node.target, args, kwargs)
 
     def run(self, node: fx.Node) -> list[Any]:
         for run in self.runs:
@@ -82,13 +82,18 @@ class _Lockstep:
         return [run.env[node] for run in self.runs]
 
 
-def _used_once(layer: nn.Module, uses: Counter[int]) -> bool:
-    """A layer that is used twice cannot be fitted to one of its uses."""
-    return all(uses[id(parameter)] == 1 for parameter in layer.parameters())
+def _free_to_change(wiring: Wiring) -> set[fx.Node]:
+    """Not layers that are used twice, nor those that the user froze while training others."""
+    all_frozen = not any(p.requires_grad for p in wiring.module.parameters() if p.ndim > 1)
+    return set(wiring.nodes.values()) | {
+        node
+        for node, layer in private_layers(wiring.module).items()
+        if all_frozen or all(parameter.requires_grad for parameter in layer.parameters())
+    }
 
 
 def _inputs_that_fit(module: fx.GraphModule, batches: Calibration) -> list[tuple[Any, ...]]:
-    inputs = map(batches.task.inputs, batches)
+    inputs = map(batches.inputs, batches)
     first = next(inputs)
     trial, peak = _Lockstep(module, [first]), 1
     for node in module.graph.nodes:
@@ -98,45 +103,9 @@ def _inputs_that_fit(module: fx.GraphModule, batches: Calibration) -> list[tuple
     return [first, *itertools.islice(inputs, max(0, MEMORY // (2 * peak) - 1))]
 
 
-def _renormalise(layer: nn.Module, arguments: Iterable[tuple[Any, ...]]) -> None:
-    """Sets the statistics of batch norms to those of what they read now."""
-    norms = [m for m in layer.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
-    if not norms:
-        return
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.momentum, norm.training = None, True
-    for each in arguments:
-        layer(*tree_map_only(Tensor, Tensor.clone, each))
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.momentum, norm.training = momentum, False
+def _feeds_only_a_relu(node: fx.Node, wiring: Wiring) -> bool:
+    def is_relu(user: fx.Node) -> bool:
+        name = getattr(user.target, "__name__", user.target)
+        return name in ("relu", "relu_") or type(wiring.layer(user)) is nn.ReLU
 
-
-def _refit(
-    module: nn.Module,
-    states: list[State],
-    arguments: list[tuple[Any, ...]],
-    targets: list[Tensor],
-) -> None:
-    layer: Any = module.layer if isinstance(module, Junction) else module
-    if type(layer) not in _PLAIN_LAYERS or getattr(layer, "groups", 1) != 1:
-        return
-    if isinstance(module, Junction):
-        states = states or ["full"] * len(module.sources)
-        features = Features(layer, module.gated_weight(), module.widths, states)
-        if module.alpha is not None:
-            module.alpha.zero_()
-    else:
-        features = Features(layer, layer.weight, [layer.weight.shape[1]], ["full"])
-    layer.weight.copy_(features.as_weight(features.weight))
-    if features.size > MAX_FEATURES:
-        return
-    moments = Moments(features, len(arguments))
-    for (x,), target in zip(arguments, targets, strict=True):
-        x = module.gather(x) if isinstance(module, Junction) else x
-        moments.add(x, target - layer(x))
-    weight, bias = moments.fit()
-    layer.weight += features.as_weight(weight)
-    if layer.bias is not None:
-        layer.bias += bias.to(layer.bias)
+    return len(node.users) == 1 and all(map(is_relu, node.users))

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from densenas.searching.calibration import Calibration
-from densenas.searching.features import Features, Moments
+from densenas.searching.features import Features
 from densenas.space.genotype import State
 from densenas.space.junction import Junction
 from densenas.space.tracing import mode
@@ -51,7 +51,7 @@ def sensitivities(wiring: Wiring, batches: Calibration) -> Iterator[tuple[str, S
 def _measure(
     wiring: Wiring, group: dict[str, Features], batches: Calibration
 ) -> Iterator[tuple[str, Sensitivity]]:
-    moments = {name: Moments(features, len(batches)) for name, features in group.items()}
+    covariances = {name: _Covariance(features) for name, features in group.items()}
     curvatures: dict[str, Any] = dict.fromkeys(group, 0)
     probes: dict[str, Tensor] = {}
 
@@ -63,7 +63,8 @@ def _measure(
             junction = self.fetch_attr(target)
             assert isinstance(junction, Junction)
             with torch.no_grad():
-                moments[target].add(junction.gather(*args, **kwargs), output)
+                inputs = junction.gather(*args, **kwargs)
+                covariances[target].add(group[target].sample(inputs, output, len(batches))[0])
             # A zero that is added gets the output's gradient, whatever later works in place.
             probes[target] = output.new_zeros(()).expand_as(output).requires_grad_()
             return output + probes[target]
@@ -71,18 +72,40 @@ def _measure(
     device = next(wiring.module.parameters()).device
     with mode(wiring.module, training=False), seeded(batches.seed, device), torch.enable_grad():
         for batch in batches:
-            output = Probing(wiring.module).run(*batches.task.inputs(batch))
+            output = Probing(wiring.module).run(*batches.inputs(batch))
             loss = batches.task.loss(tree_map_only(Tensor, _jittered, output), batch)
             for name, gradient in zip(probes, gradients(loss, list(probes.values())), strict=True):
                 rows = group[name].output_rows(gradient).cpu().double()
                 curvatures[name] += rows.T @ rows
     for name, features in group.items():
-        yield name, Sensitivity(features, moments.pop(name).covariance(), curvatures[name])
+        yield name, Sensitivity(features, covariances.pop(name).result(), curvatures[name])
+
+
+class _Covariance:
+    def __init__(self, features: Features) -> None:
+        self.features = features
+        self._count = 0
+        self._shift: Tensor | None = None
+        self._sum: Any = 0
+        self._products: Any = 0
+
+    def add(self, rows: Tensor) -> None:
+        if self._shift is None:  # sums near zero keep their digits
+            self._shift = self.features.mean(rows)
+        rows = rows - self._shift
+        self._count += len(rows)
+        self._sum += self.features.mean(rows) * len(rows)
+        self._products += rows.T @ rows
+
+    def result(self) -> Tensor:
+        mean = self._sum / self._count
+        return self.features.damped((self._products / self._count).addr_(mean, mean, alpha=-1))
 
 
 def _jittered(output: Tensor) -> Tensor:
     if not output.is_floating_point():
         return output
+    output = output.contiguous()
     size = output.detach()
     noisy = output + JITTER * size.abs().mean() * torch.randn_like(output)
     # Probabilities must stay probabilities.

@@ -33,6 +33,8 @@ def placed_like(model: nn.Module, values: Any) -> Any:
     like = next(model.parameters())
 
     def place(tensor: Tensor) -> Tensor:
+        if like.is_cuda and tensor.is_cpu:  # so that the copy need not wait
+            tensor = tensor.pin_memory()
         dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
 

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -45,6 +46,17 @@ def extract(model: nn.Module, genotype: Genotype) -> fx.GraphModule:
             _replace(node, junction, kept)
     for node in reversed(dead):
         graph.erase_node(node)
+    for node in graph.nodes:  # unpickling traces again, and must not step into plain Python
+        is_python = isinstance(node.target, FunctionType) or node.target in (
+            int,
+            float,
+            bool,
+            len,
+            min,
+            max,
+        )
+        if is_python and not node.target.__module__.startswith("torch"):
+            node.meta["is_wrapped"] = True
     derived = fx.GraphModule(module, graph, type(module).__name__)
     for container in derived.modules():
         if type(container) is nn.Module:
@@ -126,8 +138,10 @@ def _replace(node: fx.Node, junction: Junction, states: States) -> None:
     with graph.inserting_before(node):
         for state in _kept(states):
             inputs = [x for x, s in zip(sources, states.values(), strict=True) if s == state]
-            # A lone source is copied only for steps, which may work in place.
-            if len(inputs) > 1 or any(getattr(s, "inplace", False) for s in junction.steps):
+            in_place = junction.copies_sources or any(
+                getattr(s, "inplace", 0) for s in junction.steps
+            )
+            if len(inputs) > 1 or in_place:
                 x = graph.call_function(torch.cat, (inputs, junction.dim))
             else:
                 x = inputs[0]
@@ -136,7 +150,7 @@ def _replace(node: fx.Node, junction: Junction, states: States) -> None:
             if state == "pointwise":
                 x = _cropped(x, junction.layer)
             x = graph.call_module(f"{node.target}.{state}", (x,))
-            total = x if total is None else graph.call_function(torch.add, (total, x))
+            total = x if total is None else graph.call_method("add_", (total, x))
     assert total is not None
     node.replace_all_uses_with(total)
     graph.erase_node(node)

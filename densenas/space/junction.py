@@ -11,6 +11,7 @@ from densenas.space.kernels import GateProbe, summed_convolution
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 Layer = Conv | nn.Linear
+PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 SUM_FROM_VALUES = 200_000
 
@@ -36,6 +37,8 @@ class Junction(nn.Module):
     """
 
     alpha: nn.Parameter | None
+    copies_sources = False
+    """Set where the network later changes a source in place, which would spoil backward."""
 
     def __init__(
         self,
@@ -117,6 +120,8 @@ class Junction(nn.Module):
 
     def forward(self, sources: Sequence[Tensor]) -> Tensor:
         layer, weight = self.layer, self.gated_weight()
+        if self.copies_sources:
+            sources = [source.clone() for source in sources]
         if self.alpha is not None and self._only_alpha_learns():
             sources, weight = GateProbe.apply(self.alpha.log_softmax(0), *sources), weight.detach()
         if self._sum_pays(sources[0]):

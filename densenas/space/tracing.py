@@ -1,7 +1,6 @@
 """A search space as a `torch.fx` graph whose junctions are leaves."""
 
 import copy
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,14 +8,6 @@ from torch import fx, nn
 
 from densenas.errors import DenseNASError
 from densenas.space.junction import Junction
-
-_MUTATING_OPERATORS = {
-    operator.setitem,
-    operator.iadd,
-    operator.isub,
-    operator.imul,
-    operator.itruediv,
-}
 
 
 @contextmanager
@@ -43,17 +34,6 @@ def trace(model: nn.Module) -> fx.GraphModule:
             f"{type(model).__name__} cannot be traced: {error}\n"
             "Move that code into a submodule that holds no junction."
         ) from error
-
-
-def mutates_input(node: fx.Node) -> bool:
-    """Whether `node` changes its first argument in place."""
-    if node.op == "call_module":
-        assert node.graph.owning_module is not None
-        layer = node.graph.owning_module.get_submodule(str(node.target))
-        return getattr(layer, "inplace", False) is True
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    by_name = str(name).endswith("_") and name not in ("and_", "or_", "is_", "not_")
-    return node.target in _MUTATING_OPERATORS or by_name or node.kwargs.get("inplace") is True
 
 
 def _graph(model: nn.Module) -> fx.Graph:

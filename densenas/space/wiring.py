@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ import networkx as nx
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.space.aliasing import held_parameters, mutates_input, protect_sources
 from densenas.space.cost import Cost, count_multi_adds
 from densenas.space.genotype import STATES, Genotype, State, States
 from densenas.space.junction import Junction
-from densenas.space.tracing import mutates_input, trace
+from densenas.space.tracing import trace
 from densenas.stored import JsonFile
 
 RESULT = "result"
@@ -45,6 +45,7 @@ class Wiring:
 
     def __init__(self, model: nn.Module, example: tuple[Any, ...] | None = None) -> None:
         self.module = trace(model)
+        protect_sources(self.module)
         self._example = example
         self.junctions: dict[str, Junction] = {}
         """The searched junctions, in the order in which they run."""
@@ -154,12 +155,10 @@ class Wiring:
             return
         for needed in node.all_input_nodes:
             self._needs(node, needed)
-        held = attrgetter(str(node.target))(self.module) if node.op == "get_attr" else layer
-        for parameter in held.parameters() if isinstance(held, nn.Module) else [held]:
-            if isinstance(parameter, nn.Parameter):
-                # A node of its own, so that a shared parameter is counted once.
-                self.flow.add_node(id(parameter), params=parameter.numel())
-                self._needs(node, id(parameter))
+        for parameter in held_parameters(self.module, node):
+            # A node of its own, so that a shared parameter is counted once.
+            self.flow.add_node(id(parameter), params=parameter.numel())
+            self._needs(node, id(parameter))
         if mutates_input(node) and node.all_input_nodes:
             self._needs(node.all_input_nodes[0] if node.users else RESULT, node)
         elif node.op in ("placeholder", "output") or (layer is None and not node.users):

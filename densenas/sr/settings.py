@@ -44,7 +44,7 @@ class DataSettings(Settings):
     @field_validator("train", mode="before")
     @classmethod
     def _one_folder_will_do(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str | Path) else value
+        return value if isinstance(value, list | tuple) else (value,)
 
     @model_validator(mode="after")
     def _batch_is_of_a_sane_size(self) -> "DataSettings":

@@ -52,6 +52,9 @@ class SuperResolution(BaseTask):
     trained_on: list[str]
     """Short hashes of the decoded training images."""
 
+    validated_on: dict[str, str]
+    """The names of the validation images, by hash."""
+
     def __init__(
         self,
         scale: int = 2,
@@ -78,6 +81,7 @@ class SuperResolution(BaseTask):
         }
         self._crops = [self._centre(pair) for pair in images.validation[:_MOST_VALIDATED]]
         self.trained_on = sorted({pair.digest for pair in self._training})
+        self.validated_on = {pair.digest: pair.name for pair in images.validation}
         self.notes = images.notes
         if len(images.validation) > _MOST_VALIDATED:
             self.notes.append(
@@ -116,7 +120,7 @@ class SuperResolution(BaseTask):
         return self._images.fingerprint
 
     def describe(self) -> str:
-        held = len({pair.digest for pair in self._images.validation})
+        held = len(self.validated_on)
         return f"{len(self.trained_on)} training and {held} validation image{'s' * (held != 1)}"
 
     def _reduction(self) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
 from densenas.space.tracing import mode
-from densenas.training.task import Batch
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -35,35 +35,39 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
-            torch.get_device_module(gpu).manual_seed(seed)
+            if gpu.type == "cuda":
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
+            else:
+                torch.mps.manual_seed(seed)
         yield
 
 
-class Placement:
-    """Moves batches to a model: to its device and precision, and channels-last if it can.
-
-    Args:
-        example: arguments with which to try the model.
-    """
+class Layout:
+    """Lays a model's inputs out channels-last, unless it calls `view` on its activations."""
 
     def __init__(self, model: nn.Module, example: tuple[Any, ...]) -> None:
-        like = next(model.parameters())
-        self.device, self.dtype = like.device, like.dtype
-        self._layout = torch.channels_last
-        try:
-            with mode(model, training=False), torch.no_grad():
-                model(*self(tree_map_only(Tensor, Tensor.clone, example)))
-        except RuntimeError:  # it calls view() on activations; any other fault will come again
-            self._layout = torch.contiguous_format
+        self._format = torch.channels_last
+        for training in (False, True):
+            if _runs(model, self(example), training):
+                continue
+            if _runs(model, tree_map_only(Tensor, Tensor.contiguous, example), training):
+                self._format = torch.contiguous_format
 
-    def __call__(self, batch: Batch) -> Any:
-        return tree_map_only(Tensor, self._place, batch)
+    def __call__(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        def lay_out(x: Tensor) -> Tensor:
+            is_picture = x.ndim == 4 and x.is_floating_point()
+            return x.contiguous(memory_format=self._format) if is_picture else x
 
-    def _place(self, tensor: Tensor) -> Tensor:
-        to_cuda = self.device.type == "cuda"
-        if to_cuda and tensor.is_cpu:
-            tensor = tensor.pin_memory()
-        if not tensor.is_floating_point():
-            return tensor.to(self.device, non_blocking=to_cuda)
-        tensor = tensor.to(self.device, self.dtype, non_blocking=to_cuda)
-        return tensor.contiguous(memory_format=self._layout) if tensor.ndim == 4 else tensor
+        return tree_map_only(Tensor, lay_out, inputs)
+
+
+def _runs(model: nn.Module, inputs: tuple[Any, ...], training: bool) -> bool:
+    """Leaves the model's statistics, the inputs and the random state as they were."""
+    buffers, inputs = tree_map_only(Tensor, Tensor.clone, (dict(model.named_buffers()), inputs))
+    device = next(model.parameters()).device
+    try:
+        with mode(model, training=training), torch.no_grad(), seeded(0, device):
+            functional_call(model, buffers, inputs)
+    except (RuntimeError, ValueError):
+        return False
+    return True

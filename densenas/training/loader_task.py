@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DistributedSampler
 
 from densenas.errors import DenseNASError, suggestion
 from densenas.space.cost import placed_like
@@ -28,8 +29,8 @@ class Task(BaseTask):
         metrics: called like the loss, and averaged over the validation samples.
         maximize: the metric by which models are compared, if more of it is better.
         minimize: the same, if less is better. With neither, it is the validation loss.
-        inputs: where in a batch the model's arguments are: positions in a tuple, or keys of a
-            dict. The default is all of a tuple but its last item.
+        inputs: where in a batch the model's arguments are, in the order in which it takes them:
+            positions in a tuple, or keys of a dict. The default is all of a tuple but its last.
         targets: where the targets are. The default is what `inputs` leaves of a tuple.
         alpha: the samples on which a search trains α. The default is a quarter of `train`.
 
@@ -60,6 +61,10 @@ class Task(BaseTask):
     ) -> None:
         if any(isinstance(loader, Iterator) for loader in (train, val, alpha)):
             raise DenseNASError("A generator can be read only once. Pass a DataLoader or a list.")
+        if isinstance(getattr(train, "sampler", None), DistributedSampler):
+            raise DenseNASError(
+                "densenas divides each batch among ranks. Drop the DistributedSampler."
+            )
         if maximize and minimize:
             raise DenseNASError("Give maximize or minimize, not both.")
         self._train, self._val, self._alpha, self._loss = train, val, alpha, loss
@@ -76,6 +81,9 @@ class Task(BaseTask):
         else:
             loader = self._train if part == "all" else loaders.split(self._train)[part == "alpha"]
         return loaders.stream(loader, seed, start)
+
+    def representative_batches(self, seed: int) -> Iterator[Batch]:
+        return loaders.stream(loaders.mixed(self._train), seed)
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
         return tuple(_items(batch)[key] for key in self._inputs)

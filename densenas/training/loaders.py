@@ -4,14 +4,14 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from densenas.errors import DenseNASError
 from densenas.training.devices import seeded
-from densenas.training.task import Batch, batch_size
+from densenas.training.task import Batch
 
 ALPHA_SHARE = 0.25
 
@@ -49,13 +49,29 @@ def split(loader: Iterable[Batch]) -> tuple[Iterable[Batch], Iterable[Batch]]:
     if isinstance(loader, Sequence) and len(loader) > 1:
         weights, alpha = _partition(len(loader))
         return [loader[i] for i in sorted(weights)], [loader[i] for i in sorted(alpha)]
-    if isinstance(loader, DataLoader) and known_length(loader) and loader.batch_size:
-        weights, alpha = _partition(len(loader.dataset))  # type: ignore[arg-type]
-        return _restricted(loader, weights), _restricted(loader, alpha)
+    if _can_resample(loader):
+        # A sampler may draw from only a part of its dataset.
+        drawn = sorted(set(getattr(loader.sampler, "indices", range(len(loader.dataset)))))  # type: ignore[arg-type]
+        own, other = ({int(drawn[i]) for i in part} for part in _partition(len(drawn)))
+        sampler = loader.sampler
+        return _resampled(loader, _Only(sampler, own)), _resampled(loader, _Only(sampler, other))
     raise DenseNASError(
         "A search trains α on samples of its own, and this training loader cannot be split. "
         "Pass them as Task(..., alpha=loader)."
     )
+
+
+def mixed(loader: Iterable[Batch]) -> Iterable[Batch]:
+    """In random order, if `loader` has a fixed one, which may go class by class."""
+    if isinstance(loader, Sequence):
+        return random.Random(0).sample(loader, len(loader))
+    if _can_resample(loader) and isinstance(loader.sampler, SequentialSampler):
+        return _resampled(loader, RandomSampler(loader.sampler))
+    return loader
+
+
+def _can_resample(loader: Iterable[Batch]) -> TypeGuard[DataLoader[Any]]:
+    return isinstance(loader, DataLoader) and bool(known_length(loader) and loader.batch_size)
 
 
 def known_length(loader: Iterable[Batch]) -> int | None:
@@ -69,39 +85,30 @@ def _partition(size: int) -> tuple[set[int], set[int]]:
 
 
 class _Only:
-    """The indices of another sampler that are among `allowed`."""
+    """The indices of another sampler that are among `allowed`, as many in each epoch."""
 
     def __init__(self, whole: Iterable[int], allowed: set[int]) -> None:
         self.whole, self.allowed = whole, allowed
 
+    def __len__(self) -> int:
+        return len(self.allowed)
+
     def __iter__(self) -> Iterator[int]:
-        return (int(index) for index in self.whole if int(index) in self.allowed)
+        own = [int(index) for index in self.whole if int(index) in self.allowed]
+        return itertools.islice(itertools.cycle(own), len(self))
 
 
-class _Unsized:
-    """Hides a loader's length, which a filtered sampler does not know."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader, self.sampler = loader, loader.sampler
-
-    def __iter__(self) -> Iterator[Batch]:
+def _resampled(loader: DataLoader[Any], sampler: Any) -> Iterable[Batch]:
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        sampler=sampler,
         # A last batch of one sample would break batch normalisation.
-        for index, batch in enumerate(self.loader):
-            if index == 0 or self.loader.batch_size == 1 or batch_size(batch) > 1:
-                yield batch
-
-
-def _restricted(loader: DataLoader[Any], allowed: set[int]) -> Iterable[Batch]:
-    return _Unsized(
-        DataLoader(
-            loader.dataset,
-            loader.batch_size,
-            sampler=_Only(loader.sampler, allowed),
-            num_workers=loader.num_workers,
-            collate_fn=loader.collate_fn,
-            pin_memory=loader.pin_memory,
-            worker_init_fn=loader.worker_init_fn,
-        )
+        drop_last=len(sampler) > (loader.batch_size or 0),
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        pin_memory=loader.pin_memory,
+        worker_init_fn=loader.worker_init_fn,
     )
 
 

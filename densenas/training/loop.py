@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError, Diverged, Stopped
+from densenas.space.channelwise import NORMS
 from densenas.space.tracing import mode
 from densenas.training import ranks
 from densenas.training.devices import pick_device, seeded
+from densenas.training.optimizers import restore
 from densenas.training.progress import Callback, Progress
 from densenas.training.settings import TrainSettings
 from densenas.training.stepper import Stepper
@@ -51,6 +54,7 @@ class Loop:
         seed: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
+        ranks.join()
         self.device = pick_device(device)
         self.model, self.task, self.settings = model.to(self.device), task, settings
         self.seed = seed
@@ -76,6 +80,8 @@ class Loop:
         ranks.copy_first(list(self.model.state_dict().values()))
         self._report(None if self.history else self._validate())
         with mode(self.model, training=True):
+            for norm in filter(_is_frozen_norm, self.model.modules()):
+                norm.eval()
             while self.step < self.end:
                 if ranks.anyone(should_stop()):
                     self._save()
@@ -106,6 +112,7 @@ class Loop:
     def state(self) -> dict[str, Any]:
         return {
             "settings": self.settings.model_dump() | {"seed": self.seed, "stage": self.stage},
+            "subject": self._subject,
             "step": self.step,
             "end": self.end,
             "history": self.history,
@@ -115,6 +122,10 @@ class Loop:
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
+        if state["subject"] != self._subject:
+            raise DenseNASError(
+                f"{self._checkpoint} is of another network or other data. Use another checkpoint."
+            )
         for key, value in self.state()["settings"].items():
             if state["settings"].get(key, value) != value:
                 raise DenseNASError(
@@ -125,7 +136,11 @@ class Loop:
         self._loss_sum.copy_(state["loss_sum"])
         self.model.load_state_dict(state["model"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+            restore(optimizer, saved)
+
+    @cached_property
+    def _subject(self) -> list[Any]:
+        return [self.task.fingerprint(), [weight.numel() for weight in self.model.parameters()]]
 
     def _take_step(self) -> None:
         # Dropout draws from a seed of the step's own, so no random state needs storing.
@@ -194,3 +209,7 @@ class Loop:
             f"(now {self.settings.lr:g}), or look for values in the data that are not finite.\n"
             f"{last_good}"
         )
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    return isinstance(module, NORMS) and module.affine and not module.weight.requires_grad

@@ -18,6 +18,18 @@ def adam(parameters: Sequence[nn.Parameter], **options: Any) -> Adam:
     return Adam(parameters, fused=parameters[0].device.type != "mps", **options)
 
 
+def laid_out_like(weight: Tensor, tensor: Tensor) -> Tensor:
+    """Fused Adam walks a weight, its gradient and its moments in memory order."""
+    same = tensor.shape != weight.shape or tensor.stride() == weight.stride()
+    return tensor if same else torch.empty_like(weight).copy_(tensor)
+
+
+def restore(optimizer: Optimizer, state: dict[int, Any]) -> None:
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for weight, own in optimizer.state.items():
+        own |= {name: laid_out_like(weight, tensor) for name, tensor in own.items()}
+
+
 def make_optimizers(name: OptimizerName, weights: Sequence[nn.Parameter]) -> list[Optimizer]:
     """Muon takes the hidden layers' matrices. The first, the last and all vectors go to Adam."""
     hidden = [weight for weight in weights if weight.ndim > 1][1:-1] if name == "muon" else []

@@ -1,14 +1,14 @@
 """Several processes under torchrun. With one process, each function here does nothing."""
 
+import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from densenas.errors import DenseNASError
 from densenas.training.devices import pick_device
@@ -25,19 +25,14 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-@contextmanager
-def joined() -> Iterator[None]:
+def join() -> None:
     """Joins the process group that torchrun has set up, if it has."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(pick_device("cuda"))
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def shard(batch: Batch) -> tuple[Batch, float]:
@@ -50,10 +45,15 @@ def shard(batch: Batch) -> tuple[Batch, float]:
     # A rank with no sample still takes part in the reductions, with no weight.
     rows = slice(rank(), None, ranks) if count else slice(None)
 
-    def mine(tensor: Tensor) -> Tensor:
-        return tensor[rows] if tensor.ndim and len(tensor) == size else tensor
+    def has_rows(item: Any) -> bool:
+        """A tensor with a sample a row, or a list with one an item, as of boxes or names."""
+        if isinstance(item, Tensor):
+            return item.ndim > 0 and len(item) == size
+        is_list = isinstance(item, list) and item is not batch and len(item) == size
+        return is_list and not all(isinstance(x, Tensor) and has_rows(x) for x in item)
 
-    return tree_map_only(Tensor, mine, batch), count * ranks / size
+    mine = tree_map(lambda item: item[rows] if has_rows(item) else item, batch, is_leaf=has_rows)
+    return mine, count * ranks / size
 
 
 def mean(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -69,7 +69,7 @@ def mean(tensors: Sequence[Tensor]) -> list[Tensor]:
 def anyone(flag: bool) -> bool:
     if world_size() == 1:
         return flag
-    votes = torch.tensor([int(flag)])
+    votes = torch.tensor([int(flag)], device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(votes)
     return bool(votes)
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
+from densenas.space.cost import placed_like
 from densenas.space.junction import searched_junctions
 from densenas.training import ranks
-from densenas.training.devices import Placement
-from densenas.training.optimizers import make_optimizers
+from densenas.training.devices import Layout
+from densenas.training.optimizers import laid_out_like, make_optimizers
 from densenas.training.settings import TrainSettings
 from densenas.training.task import BaseTask, Batch
 
@@ -23,7 +25,9 @@ class Stepper:
 
     def __init__(self, model: nn.Module, task: BaseTask, settings: TrainSettings) -> None:
         self.model, self.task = model, task
-        self.place = Placement(model, task.inputs(next(task.batches("all", 0))))
+        like = next(model.parameters())
+        self.device, self.dtype = like.device, like.dtype
+        self._layout = Layout(model, task.inputs(placed_like(model, next(task.batches("all", 0)))))
         self.alphas = [j.alpha for j in searched_junctions(model).values() if j.alpha is not None]
         held_out = {id(alpha) for alpha in self.alphas}
         self.weights = {
@@ -34,7 +38,7 @@ class Stepper:
         if not self.weights:
             raise DenseNASError("Every weight is frozen. Call model.requires_grad_() first.")
         self.optimizers = make_optimizers(settings.optimizer, list(self.weights.values()))
-        cuda = self.place.device.type == "cuda"
+        cuda = self.device.type == "cuda"
         self._mixed = settings.precision == "bfloat16" or (
             settings.precision == "auto" and cuda and torch.cuda.is_bf16_supported(False)
         )
@@ -49,11 +53,17 @@ class Stepper:
     def loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
         """This rank's part of the loss: the mean over ranks is the loss of `batch`."""
         mine, factor = ranks.shard(batch)
-        with torch.autocast(self.place.device.type, torch.bfloat16, enabled=self._mixed):
-            loss = self.task.batch_loss(forward, self.place(mine))
+        mine = placed_like(self.model, mine)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed):
+            output = forward(*self._layout(self.task.inputs(mine)))
+        loss = self.task.loss(tree_map_only(Tensor, self._as_expected, output), mine)
         if loss.ndim:
             raise DenseNASError(f"The loss must be one number, not of shape {tuple(loss.shape)}.")
         return loss if factor == 1 else loss * factor
+
+    def _as_expected(self, output: Tensor) -> Tensor:
+        """The user's loss gets full precision and the usual layout."""
+        return (output.to(self.dtype) if output.is_floating_point() else output).contiguous()
 
     def __call__(self, batch: Batch, rate: float) -> Tensor:
         """Takes a step, and returns the loss without waiting for the device."""
@@ -61,9 +71,7 @@ class Stepper:
         loss = self.loss(self._forward, batch)
         *grads, mean_loss = ranks.mean([*gradients(loss, weights), loss.detach()])
         for weight, grad in zip(weights, grads, strict=True):
-            # Fused Adam walks a weight and its gradient in memory order.
-            same_order = grad.stride() == weight.stride()
-            weight.grad = grad if same_order else torch.empty_like(weight).copy_(grad)
+            weight.grad = laid_out_like(weight, grad)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()

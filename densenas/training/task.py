@@ -52,6 +52,10 @@ class BaseTask(ABC):
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it is kept."""
 
+    def representative_batches(self, seed: int) -> Iterator[Batch]:
+        """Training batches of which the first few already stand for all."""
+        return self.batches("all", seed)
+
     def batch_loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         return self.loss(model(*self.inputs(batch)), batch)
 

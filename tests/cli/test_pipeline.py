@@ -128,7 +128,7 @@ def test_upscale_does_the_rest_and_names_the_damaged_file(densenas, run):
     (folder / "[red]bad.png").write_bytes((folder / "0.png").read_bytes()[:200])
     result = densenas("upscale", folder, "--out", "out")
     assert (result.status, "[red]bad.png" in result.err) == (1, True)
-    assert [Image.open(path).size for path in Path("out").iterdir()] == [(144, 144)] * 2
+    assert [Image.open(path).size for path in Path("out").glob("*.png")] == [(144, 144)] * 2
 
 
 def test_export_writes_what_the_model_computes(densenas, run):

@@ -11,7 +11,7 @@ from densenas.searching.controls import rule_of_thumb
 from densenas.space.wiring import Wiring
 from densenas.sr.task import example_720p
 
-from toys import small_asdcn, with_random_alpha
+from toys import parameter_count, small_asdcn, with_random_alpha
 
 
 def derived_crdn():
@@ -75,3 +75,12 @@ def test_the_stopwatch_runs_the_network_in_either_runtime(runtime):
     watch = Stopwatch(network, example_720p(3), runtime, "12x8")
     (output,) = watch._dense() if runtime == "onnx" else [watch._dense()]
     torch.testing.assert_close(torch.as_tensor(output), network(*watch.inputs))
+
+
+@pytest.mark.parametrize("make", [derived_crdn, derived_asdcn])
+def test_for_inference_computes_the_same_with_no_concatenation(make):
+    network, x = make(), torch.rand(2, 3, 7, 9)
+    fast = densenas.for_inference(network, torch.rand(1, 3, 4, 4))
+    assert ("torch.cat" in network.code, "torch.cat" in fast.code) == (True, False)
+    assert parameter_count(fast) == parameter_count(network)
+    torch.testing.assert_close(fast(x), network(x))

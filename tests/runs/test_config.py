@@ -18,7 +18,7 @@ derive: {budget: 25%, repair: no}
 
 @pytest.fixture
 def resolve(tmp_path):
-    def call(content="", *assignments, stored=None):
+    def call(content, *assignments, stored=None):
         path = tmp_path / "config.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return Request([file_layer(path), flag_layer({}, assignments)]).resolve(stored)

@@ -180,14 +180,18 @@ def test_the_choice_is_the_best_of_all_when_layers_fall_away(seed, share):
 def test_normalisation_statistics_fit_the_derived_network():
     model, task = Tabular(), tabular_task()
     densenas.search(model, task, steps=100, lr=1e-2, order=2, device="cpu")
+    x = torch.cat([x for x, _ in itertools.islice(task.batches("all", 0), 6)])
+    model.eval().norm.train()
+    torch.optim.swa_utils.update_bn([model.second([x, model.first(x)])], model.norm)
     states = {"second": {"input": "cut", "first": "full"}}
     deriver = Deriver(model, task)
     genotype = deriver.wiring.genotype(deriver.wiring.dense().junctions | states)
     derived, seen = deriver.network(genotype, repair=True).eval(), []
     derived.norm.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    derived(torch.cat([x for x, _ in itertools.islice(task.batches("all", 0), 6)]))
-    torch.testing.assert_close(derived.norm.running_mean, seen[0].mean(0), atol=1e-4, rtol=0)
-    torch.testing.assert_close(derived.norm.running_var, seen[0].var(0), atol=0, rtol=0.1)
+    derived(x)
+    torch.testing.assert_close(derived.norm.running_mean, seen[0].mean(0), atol=1e-3, rtol=0)
+    torch.testing.assert_close(derived.norm.running_var, seen[0].var(0), atol=0, rtol=0.01)
+    assert not model.norm.running_var.allclose(seen[0].var(0), rtol=0.1)
 
 
 def test_crowded_junctions_get_half_unless_asked_otherwise():
@@ -195,7 +199,8 @@ def test_crowded_junctions_get_half_unless_asked_otherwise():
     with pytest.warns(UserWarning, match="10 sources.*budget is 50%"):
         assert densenas.derive(model, task, repair=False).rule.budget == "50%"
     assert densenas.derive(model, task, threshold=0.05).rule.budget is None
-    assert densenas.derive(small_asdcn(), task).rule.threshold == 0.1
+    with pytest.warns(UserWarning, match="cut nothing"):
+        assert densenas.derive(small_asdcn(), task).rule.threshold == 0.1
 
 
 class Clock:

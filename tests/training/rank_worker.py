@@ -1,5 +1,6 @@
 """Searches in float64, alone or under torchrun, and saves what each rank ends with."""
 
+import os
 import sys
 
 import torch
@@ -12,12 +13,11 @@ from toys import small_asdcn, upscaling_task
 
 def searched(order):
     # Ranks start apart, and five samples do not divide between two.
-    torch.manual_seed(ranks.rank())
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
     model, task = small_asdcn().double(), upscaling_task(torch.float64, batch=5)
     densenas.search(model, task, steps=8, order=order, lr=0.02, device="cpu")
     return model.state_dict()
 
 
 if __name__ == "__main__":
-    with ranks.joined():
-        torch.save([searched(1), searched(2)], f"{sys.argv[1]}/{ranks.rank()}.pt")
+    torch.save([searched(1), searched(2)], f"{sys.argv[1]}/{ranks.rank()}.pt")

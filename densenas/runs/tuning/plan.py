@@ -100,8 +100,6 @@ def _read(path: Path) -> Layer:
     if not path.is_file():
         raise DenseNASError(f"There is no ranges file at {path}.")
     ranges = file_layer(path)
-    if not ranges:
-        raise DenseNASError(f"{path} has no ranges. Add a line such as 'space.blocks: [1, 2]'.")
     if ranges.keys() >= _RULES:
         origin = ranges["derive.budget"].origin
         raise DenseNASError(f"{origin}: vary the threshold or the budget, not both.")

@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
 from densenas.space.relaxing import checking
 from densenas.space.relaxing.example import Example
@@ -106,6 +107,7 @@ def _relax(
         raise _nothing_to_search(left)
     junctions = insert_junctions(graph, model, sites, uses)
     relaxed = _assemble(graph, model, junctions, traces)
+    protect_sources(relaxed)
     relaxed.meta["skipped"] = {name: why for name, why in left.items() if name not in junctions}
 
     checking.check(relaxed, example, expected, training=False)

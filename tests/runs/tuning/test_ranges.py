@@ -84,7 +84,7 @@ def test_a_bad_range_is_refused_with_its_line(plan, line, problem):
         ("derive.budget: [50%]", "derive.threshold=0.1", "would override --set"),
         ("derive: {budget: [50%], threshold: [0.1]}", "seed=1", "not both"),
         ("search.lr: [0.1]", "derive.budget=2", "smallest possible budget"),
-        ("# nothing", "seed=1", "has no ranges"),
+        ("# nothing", "seed=1", "holds no settings"),
     ],
 )
 def test_ranges_and_settings_that_cannot_go_together_are_refused(plan, ranges, flag, problem):

@@ -1,0 +1,67 @@
+"""A derived network laid out for inference in PyTorch."""
+
+import copy
+
+import torch
+from torch import fx, nn
+
+from densenas.deploy.folding import fold_scales
+from densenas.space.aliasing import private_layers
+
+
+def for_inference(
+    model: nn.Module, example_input: torch.Tensor | tuple[torch.Tensor, ...]
+) -> nn.Module:
+    """A frozen copy of a derived network that computes the same, faster on large pictures.
+
+    Residual scales are folded into the weights. On a CPU, where copying costs as much as
+    convolving, each convolution over a concatenation becomes one a source, summed in place.
+    `example_input` only tells the sources' widths, so it can be small.
+
+    >>> import torch, densenas
+    >>> from densenas.search_spaces.asdcn import ASDCN
+    >>> supernet, x = ASDCN(blocks=1), torch.rand(1, 3, 8, 8)
+    >>> task = densenas.SuperResolution()
+    >>> derived = densenas.derive(supernet, task, threshold=0.2, repair=False).model
+    >>> densenas.for_inference(derived, x)(x).allclose(derived(x), atol=1e-6)
+    True
+    """
+    model = fold_scales(copy.deepcopy(model).eval().requires_grad_(False))
+    if not isinstance(model, fx.GraphModule) or not next(model.parameters()).is_cpu:
+        return model
+    inputs = example_input if isinstance(example_input, tuple) else (example_input,)
+    run = fx.Interpreter(model, garbage_collect_values=False)
+    run.run(*(x.clone() for x in inputs))
+    for node, layer in private_layers(model).items():
+        if type(layer) is nn.Conv2d and layer.groups == 1 and (sources := _concatenated(node)):
+            _split(model, node, layer, [(source, run.env[source].shape[1]) for source in sources])
+            run.env[node.prev] = run.env[node]
+            node.replace_all_uses_with(node.prev)
+            cat = node.all_input_nodes[0]
+            model.graph.erase_node(node)
+            model.graph.erase_node(cat)
+    return fx.GraphModule(model, model.graph, type(model).__name__).eval()
+
+
+def _concatenated(node: fx.Node) -> list[fx.Node]:
+    """The sources, if `node` directly follows their concatenation and is its only reader."""
+    cat = node.prev
+    if cat.target is not torch.cat or list(cat.users) != [node] or cat.args[1:] != (1,):
+        return []
+    return list(cat.args[0])  # type: ignore[arg-type]
+
+
+def _split(
+    model: fx.GraphModule, node: fx.Node, layer: nn.Conv2d, sources: list[tuple[fx.Node, int]]
+) -> None:
+    """Puts the sum before `node`."""
+    total = None
+    weights = layer.weight.split([width for _, width in sources], 1)
+    with model.graph.inserting_before(node):
+        for index, ((source, width), weight) in enumerate(zip(sources, weights, strict=True)):
+            part = copy.deepcopy(layer)
+            part.in_channels, part.weight = width, nn.Parameter(weight.contiguous(), False)
+            part.bias = None if index else part.bias
+            model.add_submodule(f"{node.target}_{index}", part)
+            output = model.graph.call_module(f"{node.target}_{index}", (source,))
+            total = output if total is None else model.graph.call_method("add_", (total, output))

@@ -1,0 +1,108 @@
+"""A run that is worked on again and again stays truthful."""
+
+import json
+import shutil
+from pathlib import Path
+
+from commands import TINY, write_pictures
+
+OWN = ("--space", f"{Path(__file__).parents[2]}/examples/new_space.py:Pyramid")
+
+
+def current(run):
+    return json.loads(Path(run, "current.json").read_text())["model"]
+
+
+def test_a_retraining_at_another_scale_reports_its_own_size(densenas, run):
+    summary = densenas("retrain", "--scale", 4, "--json").json
+    size = densenas("info", "--json").json
+    assert {key: summary["derived"][key] for key in size} == size
+    assert summary["derived"]["metrics"] == summary["retrained"]["metrics_at_start"]
+
+
+def test_inherited_weights_remember_the_images_of_the_search(densenas, run, pictures):
+    other = write_pictures(Path("other"), seed=5)
+    retrained = densenas("retrain", "--genotype", "dense", "--data", other, "--val", pictures)
+    assert "the search saw" in retrained.err
+    assert len(densenas("evaluate", "--data", pictures, "--json").json["seen"]) == 4
+
+
+def test_repeating_ones_own_space_means_the_newest_run(densenas, run, pictures):
+    derived = densenas("search", *OWN, *TINY, "--data", pictures, "--budget", "50%", "--json").json
+    assert densenas("info", *OWN, "--json").json["params"] == derived["derived"]["params"]
+    dense = densenas("retrain", *OWN, "--genotype", "dense", "--json").json
+    assert (dense["run"], dense["retrained"]["model"]) == (
+        derived["run"],
+        "dense/retrained.safetensors",
+    )
+    both = ("--model", dense["run"], "--model", run, "--data", pictures, "--json")
+    assert len(densenas("evaluate", *OWN, *both).json["results"]) == 2
+    assert densenas("evaluate", *OWN, *both[2:]).refused("Drop --space")
+
+
+def test_compare_never_drops_the_newest_runs_settings(densenas, run):
+    assert densenas("compare", "--steps", 2).refused("other settings")
+
+
+def test_derive_moves_an_edit_aside_and_restores_the_rules_genotype(densenas, run):
+    path = run / "budget-50pct" / "genotype.json"
+    original = path.read_text()
+    path.write_text(original.replace('"pointwise"', '"full"'))
+    assert "Your edit" in densenas("derive").err
+    assert path.read_text() == original
+    assert "pointwise" not in next(path.parent.glob("edited-*.json")).read_text()
+
+
+def test_the_run_stands_for_what_was_made_last(densenas, pictures):
+    options = (
+        "--space",
+        "asdcb",
+        *TINY,
+        "--set",
+        "search.steps=4",
+        "--data",
+        pictures,
+        "--run",
+        "r",
+    )
+    options += ("--set", "derive.budget=50%")
+    densenas("retrain", "--genotype", "dense", *options)
+    assert densenas("search", *options).status == 0
+    assert current("r") == "budget-50pct/inherited.safetensors"
+    densenas("run", *options)
+    densenas("retrain", "--genotype", "dense", "--run", "r")
+    assert densenas("run", *options).status == 0
+    assert current("r") == "dense/retrained.safetensors"
+
+
+def test_deleted_models_are_made_again(densenas, run):
+    names = ["search/supernet", "budget-50pct/inherited", "budget-50pct/retrained"]
+    models = {path: path.read_bytes() for path in (run / f"{name}.safetensors" for name in names)}
+    for path in models:
+        path.unlink()
+    assert densenas("run", "--run", run).status == 0
+    assert {path: path.read_bytes() for path in models} == models
+
+
+def test_moved_data_is_remembered_and_a_device_is_not(densenas, run, pictures):
+    moved = shutil.copytree(pictures, Path("moved").absolute())
+    assert densenas("derive", "--budget", "60%", "--data", moved, "--device", "cpu").status == 0
+    settings = json.loads((run / "run.json").read_text())["settings"]
+    assert (settings["data.train"], settings["device"]) == ([str(moved)], "auto")
+    assert settings["derive.budget"] == "50%"
+
+
+def test_options_that_would_do_nothing_are_refused(densenas, run):
+    assert densenas("run", "--config", run / "config.yaml", "--preset", "paper").refused("whole")
+    assert densenas("info", "--space", "asdcb", "--set", "search.lr=1").refused("no bearing")
+    patches = ("--set", "data.patch=8", "--set", "data.retrain_patch=12")
+    assert densenas("retrain", *patches).refused("data.retrain_patch")
+    assert densenas("run", "--set", "blocks=4").refused("'space.blocks'")
+    assert densenas("plot", "--out", run / "run.json" / "a.svg").refused("another path")
+
+
+def test_plot_replaces_a_picture_only_when_told_to(densenas, run):
+    model = shutil.copy(run / current(run), "model.safetensors")
+    assert densenas("plot", "--model", model).status == 0
+    assert densenas("plot", "--model", model).refused("--overwrite")
+    assert densenas("plot", "--model", model, "--overwrite").status == 0

@@ -1,0 +1,52 @@
+"""Files that a release wrote must open, whole, in every later one. Never regenerate them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import densenas
+from densenas.cli.app import execute
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "stored")
+    monkeypatch.chdir(folder)
+
+
+def printed(capfd, *command):
+    assert execute([*command, "--json"]) == 0
+    return json.loads(capfd.readouterr().out)
+
+
+def test_a_model_computes_what_it_did(stored):
+    output = densenas.load("run")(torch.linspace(0, 1, 12).view(1, 3, 2, 2))
+    assert output[0, :, 1, 2].tolist() == pytest.approx([0.116611, 0.480199, 0.843959], abs=2e-6)
+
+
+def test_a_genotype_has_its_states_and_shares(stored):
+    genotype = densenas.Genotype.load("run/budget-75pct/genotype.json")
+    assert genotype.junctions["blocks.0.layer2"] == {"input": "full", "layer1": "cut"}
+    assert genotype.shares["blocks.0.layer2"] == {"input": 0.4743, "layer1": 0.5257}
+
+
+def test_a_finished_run_repeats_its_result_and_derives_again(stored, capfd):
+    before = json.loads(Path("run/budget-75pct/retrained/result.json").read_text())
+    assert printed(capfd, "run", "--run", "run")["retrained"]["metrics"] == before["metrics"]
+    assert printed(capfd, "derive", "--run", "run", "--threshold", "0.5")["derived"]["full"] == 2
+
+
+@pytest.mark.parametrize("run", ["unfinished", "run"])
+def test_a_checkpoint_resumes(stored, capfd, run):
+    expected = json.loads(Path("run/search/result.json").read_text())["metrics"]
+    Path(run, "search/result.json").unlink(missing_ok=True)
+    found = printed(capfd, "search", "--run", run, "--device", "cpu")["search"]["metrics"]
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_study_keeps_its_trials(stored, capfd):
+    before = json.loads(Path("study/result.json").read_text())["trials"]
+    assert printed(capfd, "tune", "--run", "study", "--trials", "2")["trials"][:1] == before
