@@ -4,7 +4,7 @@ smoke:
 quick:
   space: {blocks: 2, tail: subpixel, centre_input: true, zero_start: true}
 
-# docs/papers.md lists where this departs from the paper's text.
+# docs/spaces.md lists where this departs from the paper's text.
 paper:
   data: {batch: 16, patch: 96, retrain_patch: 144, patch_of: large}
   search: {steps: 200000, validations: 200, lr: 1e-4, final_lr: 1e-6}

@@ -5,7 +5,7 @@ quick:
   space: {blocks: 1, channels: 16, growth: 8, centre_input: true, zero_start: true}
   search: {steps: 1000}
 
-# The paper gives no width, depth or batch, and no search: docs/papers.md has the choices.
+# The paper gives no width, depth or batch, and no search: docs/spaces.md has the choices.
 paper:
   data: {batch: 16, patch: 64}
   search: {steps: 50000, validations: 50, lr: 1e-3, final_lr: 1e-3}

@@ -18,7 +18,7 @@ from densenas.runs.session import Session
 from densenas.searching.rule import Rule
 from densenas.space.cost import placed_like
 from densenas.space.relaxing.relax import skipped
-from densenas.space.tracing import mode
+from densenas.space.tracing import mode, quiet_trial
 from densenas.space.wiring import Wiring
 from densenas.sr.distillation import ImageDistillation
 from densenas.sr.settings import DataSettings
@@ -61,7 +61,7 @@ class Setup:
             self.session.note(f"Not searched: {name}: {reason}")
         batch = placed_like(network, next(task.batches("all", 0)))
         try:
-            with mode(network, training=False), torch.no_grad():
+            with mode(network, training=False), torch.no_grad(), quiet_trial():
                 task.batch_loss(network, batch)
         except RuntimeError as error:
             cause = str(error).splitlines()[0]

@@ -1,8 +1,9 @@
 """A search space as a `torch.fx` graph whose junctions are leaves."""
 
 import copy
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 
 from torch import fx, nn
 
@@ -20,6 +21,11 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before:
             module.training = was_training
+
+
+def quiet_trial() -> AbstractContextManager[object]:
+    """Around a call that may well fail: a graph module prints its traceback before it raises."""
+    return redirect_stderr(io.StringIO())
 
 
 def trace(model: nn.Module) -> fx.GraphModule:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.space.tracing import mode, quiet_trial
 
 MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
@@ -19,14 +20,8 @@ _ODD_SIDE = 13
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Each layer gets its own mode back afterwards."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
+    with mode(model, training=False), torch.no_grad():
+        yield
 
 
 def placed_for(model: nn.Module, images: Tensor) -> Tensor:
@@ -48,7 +43,8 @@ def size_multiple(model: nn.Module, scale: int) -> int:
     for multiple in (1, 2, 3, 4, 8, 16, 32):
         side = _ODD_SIDE * multiple
         try:
-            output = model(placed_for(model, torch.zeros(1, 3, side, side)))
+            with quiet_trial():
+                output = model(placed_for(model, torch.zeros(1, 3, side, side)))
         except (RuntimeError, AssertionError, ValueError) as error:
             outcomes.append(f"it fails with '{error!s:.200}'")
             continue
@@ -66,7 +62,8 @@ def takes_channels_last(model: nn.Module, multiple: int) -> bool:
     """That layout is quicker, but a model that calls `view` on its activations may refuse it."""
     side = _ODD_SIDE * multiple
     try:
-        model(placed_for(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
+        with quiet_trial():
+            model(placed_for(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
     except RuntimeError:
         return False
     return True

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
-from densenas.space.tracing import mode
+from densenas.space.tracing import mode, quiet_trial
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -66,7 +66,7 @@ def _runs(model: nn.Module, inputs: tuple[Any, ...], training: bool) -> bool:
     buffers, inputs = tree_map_only(Tensor, Tensor.clone, (dict(model.named_buffers()), inputs))
     device = next(model.parameters()).device
     try:
-        with mode(model, training=training), torch.no_grad(), seeded(0, device):
+        with mode(model, training=training), torch.no_grad(), seeded(0, device), quiet_trial():
             functional_call(model, buffers, inputs)
     except (RuntimeError, ValueError):
         return False

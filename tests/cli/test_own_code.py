@@ -76,7 +76,8 @@ def test_a_trained_model_goes_from_its_weights_to_a_budget(densenas, pictures, w
     assert derived["search"]["steps"] == 0
     x, (run,) = torch.rand(1, 3, 8, 8), Path("runs").iterdir()
     assert (library.load(run, space)(x) - teacher(x)).norm() < 0.05 * teacher(x).norm()
-    assert densenas("retrain", "--space", space, "--steps", 2).status == 0
+    retrained = densenas("retrain", "--space", space, "--steps", 2)
+    assert (retrained.status, "Traceback" in retrained.err) == (0, False)
     assert json.loads((run / "run.json").read_text())["settings"]["retrain.optimizer"] == "adam"
 
 
