@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from densenas.searching.features import MAX_COLUMNS
 from densenas.space.cost import placed_like
 from densenas.space.junction import Junction
 from densenas.space.tracing import mode
@@ -32,7 +33,8 @@ class Calibration:
 
         def note(junction: Junction, _: object, output: torch.Tensor) -> None:
             weight = junction.layer.weight
-            wanted.append(ROWS_PER_FEATURE * weight.numel() / output.numel())
+            rows = ROWS_PER_FEATURE * min(weight[0].numel(), MAX_COLUMNS)
+            wanted.append(rows * len(weight) / output.numel())
 
         junctions = [module for module in model.modules() if isinstance(module, Junction)]
         hooks = [junction.register_forward_hook(note) for junction in junctions]

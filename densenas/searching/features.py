@@ -12,6 +12,9 @@ from densenas.space.junction import Layer
 
 Taps = Literal["centre", "outer"]
 
+MAX_COLUMNS = 2500
+"""The work grows with the cube of the features, so wider layers get fewer than their columns."""
+
 MAX_FEATURES = 6000
 """Beyond this, a covariance and its inverse would take over a gigabyte."""
 
@@ -43,7 +46,7 @@ class Features:
         self.columns = torch.cat(list(columns.values()))
         blocks = [matrix[:, group] for group in columns.values()]
         self.basis: Tensor | None = None
-        if len(self.columns) > MAX_FEATURES:
+        if len(self.columns) > MAX_COLUMNS:
             bases, blocks = zip(*map(_factorised, blocks), strict=True)  # type: ignore[assignment]
             self.basis = torch.block_diag(*bases)
         self.weight = torch.cat(blocks, 1)
@@ -56,7 +59,7 @@ class Features:
     @property
     def wanted_rows(self) -> int:
         """Enough to fit on, and for a narrow layer as many more as are cheap."""
-        return max(4 * self.size, min(60_000, 4 * 10**10 // self.size**2))
+        return max(4 * self.size, min(60_000, 4 * 10**10 // (self.size * len(self.columns))))
 
     def sample(self, x: Tensor, y: Tensor, batches: int) -> tuple[Tensor, Tensor]:
         """One batch's share of the rows wanted: features of input `x`, and output `y` there."""

@@ -113,7 +113,7 @@ def regression(model, size, make=lambda x: x):
     ids=["1-D", "2-D", "3-D", "linear"],
 )
 def test_a_source_that_copies_another_is_cut_for_free(monkeypatch, layer, size, widest):
-    monkeypatch.setattr(features, "MAX_FEATURES", widest)
+    monkeypatch.setattr(features, "MAX_COLUMNS", widest)
     model = Mix(layer())
     weight = model.mix.layer.weight.data
     weight[:, 4:] = 0.8 * weight[:, :2]
