@@ -40,6 +40,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "space": ("space.name", str, "NAME", "One of 'densenas spaces', or your own as file.py:name."),
     "weights": ("weights", Path, "FILE", "The trained state of that network."),
+    "model": ("model", str, "MODEL", "Train on from a model file, run folder or shipped model."),
     "task": ("task", str, "NAME", "sr (default), distill, or your own as file.py:name."),
     "preset": ("preset", str, "NAME", "smoke, quick (default) or paper."),
     "data": ("data.train", list[Path], "DIR", "Training images. Repeatable."),

@@ -77,7 +77,7 @@ def derive(
     (show_json if json else summaries.show_run)(summary)
 
 
-@settings(*TRAINING, "from_scratch")
+@settings("model", *TRAINING, "from_scratch")
 def retrain(
     request: "Request",
     run: Run = None,
@@ -88,11 +88,11 @@ def retrain(
     max_time: MaxTime = None,
     json: Json = False,
 ) -> None:
-    """Train the derived network.
+    """Train the derived network, or fine-tune a model.
 
-    With --space and --genotype it needs no search.
+    With --model, or with --space and --genotype, it starts a new run and needs no search.
 
-    Example: densenas retrain --space crdn --genotype dense
+    Example: densenas retrain --model x2 --data photos
     """
     from densenas.runs import commands
     from densenas.training import ranks

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from densenas.errors import DenseNASError
 from densenas.runs.config import Request
+from densenas.runs.fine_tuning import fine_tunes, fine_tuning_setup
 from densenas.runs.front import Front, front
 from densenas.runs.opening import opened, refuse_changes, run_meant, setup_for
 from densenas.runs.results import Derived, Trained, size_of
@@ -77,18 +78,28 @@ def derive_front(path: Path | None, request: Request, session: Session) -> Front
 
 
 def retrain(path: Path | None, request: Request, session: Session, genotype: str | None) -> Summary:
-    path, setup = _without_a_search(path, request, session, may_start=genotype is not None)
+    path, setup = _for_retraining(path, request, session, genotype)
     patch = request.given.get("data.patch")
     if patch and patch.is_flag and setup.config.data.retrain_patch is not None:
         raise DenseNASError("This run retrains on data.retrain_patch. Set that, not data.patch.")
-    changeable = ("retrain", "data", "loss", "scale", "seed")
+    changeable = (
+        "retrain",
+        "data",
+        "loss",
+        "scale",
+        "seed",
+        *["search", "derive"] * bool(setup.start),
+    )
     if path is not None:
         refuse_changes(RunFolder(path), setup, changeable)
     setup.check()
-    wanted = _wanted_genotype(genotype, path, setup)
+    start = setup.start
+    wanted = start.model.genotype if start else _wanted_genotype(genotype, path, setup)
     with opened(path, setup, changeable) as folder:
         stages = Stages(folder, setup)
-        derived = ranks.on_first(lambda: _derivation_with(wanted, folder)) or _adopt(wanted, stages)
+        derived = ranks.on_first(
+            lambda: start.keep_in(folder.path) if start else _derivation_with(wanted, folder)
+        ) or _adopt(wanted, stages)
         if derived.model is None and not setup.config.retrain.from_scratch:
             session.note("There are no searched weights to inherit, so this trains from scratch.")
             settings = setup.config.retrain.but(from_scratch=True)
@@ -96,9 +107,15 @@ def retrain(path: Path | None, request: Request, session: Session, genotype: str
         stages.draw(derived)
         retrained = stages.retrain(derived)
         stages.point_to(retrained)
+        before = None if stages.config.retrain.from_scratch else retrained.metrics_at_start
+        merit = setup.task.merit
+        if before and retrained.steps and merit(retrained.metrics) <= merit(before):
+            session.note(
+                f"Training never beat its start's validation {setup.task.metric}, so the model is "
+                "no better. Try more --steps, other data or a lower retrain.lr."
+            )
         # This training may be at another scale than the derivation, or on other data.
-        start = None if stages.config.retrain.from_scratch else retrained.metrics_at_start
-        derived = replace(derived, **asdict(size_of(wanted, setup.wiring)), metrics=start)
+        derived = replace(derived, **asdict(size_of(wanted, setup.wiring)), metrics=before)
         return Summary(folder.path, derived, retrained=retrained, bicubic=baseline_metrics(setup))
 
 
@@ -121,18 +138,31 @@ def _for_deriving(
     path: Path | None, request: Request, session: Session
 ) -> tuple[Path | None, Setup]:
     trained = request.value("weights") is not None
-    path, setup = _without_a_search(path, request, session, may_start=trained)
+    path = run_meant(path, request, session, may_start=trained)
+    setup = _without_a_search(path, request, session)
     return path, _checked(setup) if trained else setup
 
 
-def _without_a_search(
-    path: Path | None, request: Request, session: Session, *, may_start: bool
+def _for_retraining(
+    path: Path | None, request: Request, session: Session, genotype: str | None
 ) -> tuple[Path | None, Setup]:
+    if request.value("model") is None:
+        path = run_meant(path, request, session, may_start=genotype is not None)
+        if not fine_tunes(path):
+            return path, _without_a_search(path, request, session)
+    if genotype is not None:
+        raise DenseNASError(
+            "A model's weights fit only its own genotype. Drop --genotype, or train that in a new "
+            "run, with --space and no --model."
+        )
+    return path, fine_tuning_setup(path, request, session)
+
+
+def _without_a_search(path: Path | None, request: Request, session: Session) -> Setup:
     """In a new run of a trained model, a search of no steps leaves that as the supernet."""
-    path = run_meant(path, request, session, may_start=may_start)
     if request.value("weights") is not None and not (path and RunFolder(path).exists):
         request = Request([*request.layers, {"search.steps": Given(0, "--weights")}])
-    return path, setup_for(path, request, session)
+    return setup_for(path, request, session)
 
 
 def _with_supernet(stages: Stages) -> Stages:

@@ -42,6 +42,8 @@ class Config(Settings):
     """`name`, and the space's own options."""
     weights: Path | None = None
     """The trained state of the space's network."""
+    model: str | None = None
+    """The model that `retrain` starts from: a file, a run folder or a shipped name."""
     task: str = "sr"
     scale: Annotated[int, Field(ge=2, le=8)] = 2
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -119,7 +121,8 @@ class Request:
             )
         values = dict(stored)
         if (preset, space.name) != (stored.get("preset"), stored.get("space.name")):
-            values = _preset(preset, space, trained=self.value("weights") is not None)
+            state = None if self.value("weights") is None else "trained"
+            values = preset_values(preset, space, state)
         for layer in self.layers:
             _apply(layer, values)
         config = Config(**nest(values | {"space.name": name, "task": task}))
@@ -158,10 +161,11 @@ def _in_a_group(key: str) -> str | None:
     return f"{key}: unknown key. Did you mean {meant}?" if meant else None
 
 
-def _preset(name: str, space: Space, *, trained: bool) -> dict[str, Any]:
+def preset_values(name: str, space: Space, state: str | None) -> dict[str, Any]:
+    """`state` is `trained` or `rescaled` for a network that does not start afresh."""
     presets = read_yaml(Path(__file__).with_name("presets.yaml"))
     values = flatten(presets[name]) | flatten(space.preset(name))
-    return values | flatten(presets["trained"]) if trained and name != "paper" else values
+    return values | flatten(presets[state]) if state and name != "paper" else values
 
 
 def _apply(layer: Layer, values: dict[str, Any]) -> None:

@@ -18,3 +18,7 @@ paper:
 trained:
   search: {optimizer: adam, lr: 2e-4, alpha_lr: 0.002}
   retrain: {optimizer: adam, lr: 2e-4}
+
+# The same for a trained model that goes to another scale, and so has a new tail to learn.
+rescaled:
+  retrain: {optimizer: muon, lr: 2e-3}

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from densenas.errors import DenseNASError
 from densenas.files import remove_partial_files, write_text
-from densenas.runs.config import as_yaml
+from densenas.runs.config import Config, as_yaml
 from densenas.stored import JsonFile, write_json
 
 RUNS = Path("runs")
@@ -119,13 +119,19 @@ class RunFolder:
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     """What differs between two identities, in words, by key."""
-    by_content = {"data": "the data has other content", "weights": "the weights file differs"}
+    by_content = {
+        "data": "the data has other content",
+        "weights": "the weights file differs",
+        "model": "the model differs",
+    }
+    # What was stored before a setting existed ran as its default does.
+    before = {key: value for key, value in Config().flat().items() if key in after} | dict(before)
     return {
         key: by_content.get(key)
         or f"{key} is {_shown(after.get(key))}, but was {_shown(before.get(key))}"
         for key in {**after, **before}
         if before.get(key) != after.get(key)
-        # A setting that only one side knows came with a later version, unless it is a space's.
+        # Any other key that only one side knows is of another version, unless it is a space's.
         and (key.startswith("space.") or (key in before and key in after))
     }
 

@@ -15,6 +15,7 @@ from densenas.runs import user_code
 from densenas.runs.blueprint import Blueprint, described
 from densenas.runs.config import Config
 from densenas.runs.session import Session
+from densenas.runs.start import Start
 from densenas.searching.rule import Rule
 from densenas.space.cost import placed_like
 from densenas.space.relaxing.relax import skipped
@@ -35,16 +36,16 @@ _LOCATIONS = {"device", "data.train", "data.val", "data.cache", "format"}
 class Setup:
     """Each part is made when it is first needed."""
 
-    def __init__(self, config: Config, session: Session) -> None:
-        self.config, self.session = config, session
+    def __init__(self, config: Config, session: Session, start: Start | None = None) -> None:
+        self.config, self.session, self.start = config, session, start
         self.device = pick_device(config.device)
-        self._bare = Blueprint(
-            space=config.space["name"], options=config.options, scale=config.image_scale
-        )
+        # An upscaler stays one when the user's own task trains it.
+        scale = config.image_scale or (start.model.blueprint.scale if start else None)
+        self._bare = Blueprint(space=config.space["name"], options=config.options, scale=scale)
 
     def but(self, **changes: Any) -> "Setup":
         """With other settings. It keeps the tasks, and so a teacher, unless their own change."""
-        other = Setup(self.config.but(**changes), self.session)
+        other = Setup(self.config.but(**changes), self.session, self.start)
         differ = {key for key, value in changes.items() if value != getattr(self.config, key)}
         if not differ & {"data", "loss", "scale", "task"}:
             other.task, other.retraining_task = self.task, self.retraining_task
@@ -84,9 +85,17 @@ class Setup:
     def trained_on(self) -> list[str]:
         return self.task.trained_on if isinstance(self.task, SuperResolution) else []
 
+    @property
+    def has_teacher(self) -> bool:
+        """Whether the task is given the space's network, with `weights` in it."""
+        if self.config.image_scale is not None:
+            return self.config.task == "distill"
+        with seeded(0):
+            return _wants_model(user_code.load(self.config.task))
+
     @cached_property
     def blueprint(self) -> Blueprint:
-        if self.config.image_scale is None:
+        if self._bare.scale is None:
             return self._bare.but(inputs=described(self.task.example()))
         return self._bare
 
@@ -101,6 +110,11 @@ class Setup:
 
     @cached_property
     def rule(self) -> Rule:
+        if self.config.model is not None:
+            raise DenseNASError(
+                f"These settings train on from the model {self.config.model}, with no search. "
+                "Use 'densenas retrain', or another --run or --config."
+            )
         rule, notes = self.config.derive.resolved(
             self.wiring, USUAL_BUDGETS.get(self.config.preset)
         )
@@ -119,6 +133,8 @@ class Setup:
         if self.config.weights is not None:
             with self.config.weights.open("rb") as file:
                 values["weights"] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        if self.start is not None:
+            values["model"] = self.start.digest
         return values | {"data": self.task.fingerprint()}
 
     def _original(self) -> nn.Module:
@@ -138,9 +154,12 @@ class Setup:
         with seeded(0):
             task = user_code.load(self.config.task)
             if callable(task):
-                wants_model = "model" in inspect.signature(task).parameters
-                task = task(model=self._original()) if wants_model else task()
+                task = task(model=self._original()) if _wants_model(task) else task()
         if not isinstance(task, BaseTask):
             kind = type(task).__name__
             raise DenseNASError(f"{self.config.task} gave a {kind}, not a densenas.Task.")
         return task
+
+
+def _wants_model(task: Any) -> bool:
+    return callable(task) and "model" in inspect.signature(task).parameters

@@ -187,18 +187,22 @@ class Stages:
         """The model that a retraining starts from."""
         config, blueprint = self.config, self.setup.blueprint
         genotype, trained_on = self._genotype(derived), set(self.setup.trained_on)
-        network = untrained(blueprint.untrained_supernet(config.seed + SCRATCH_SEED), genotype)
+        build = blueprint.untrained_supernet if config.retrain.from_scratch else blueprint.supernet
+        network = untrained(build(config.seed + SCRATCH_SEED), genotype)
         if not config.retrain.from_scratch:
             assert derived.model is not None
             content, inherited = read_tensors(self.path / derived.model, "model")
             trained_on.update(content["trained_on"])
             held_back = getattr(self.setup.task, "validated_on", {})
             if seen := sorted(held_back[digest] for digest in trained_on & held_back.keys()):
-                self.session.note(f"Validation scores too high: the search saw {listed(seen)}.")
+                who = "model" if config.model else "search"
+                self.session.note(f"Validation scores too high: the {who} saw {listed(seen)}.")
             # At another scale the tail has another shape, and starts afresh.
             own = network.state_dict()
             fitting = {k: v for k, v in inherited.items() if k in own and own[k].shape == v.shape}
             network.load_state_dict(own | fitting)
+            if new := sorted({key.rpartition(".")[0] for key in own.keys() - fitting.keys()}):
+                self.session.note(f"New at ×{config.scale}, and so untrained: {listed(new)}.")
         return Model(network, genotype, blueprint, sorted(trained_on))
 
     def _write_derived(
