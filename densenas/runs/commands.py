@@ -14,12 +14,18 @@ from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
 from densenas.runs.session import Session
 from densenas.runs.setup import Setup
-from densenas.runs.stages import Stages
+from densenas.runs.stages.derivation import Derivations
+from densenas.runs.stages.open_run import OpenRun
+from densenas.runs.stages.retraining import train_derived
+from densenas.runs.stages.search import train_supernet
 from densenas.runs.yaml_files import Given
 from densenas.searching.rule import Rule
 from densenas.searching.threshold import DEFAULT_THRESHOLD
 from densenas.space.genotype import Genotype
 from densenas.training import ranks
+
+_RETRAINING_KEYS = ("retrain", "data", "loss", "scale", "seed")
+"""What one training of a derivation may have of its own."""
 
 
 @dataclass
@@ -38,16 +44,16 @@ class Summary:
 def search(path: Path | None, request: Request, session: Session) -> Summary:
     setup = _checked(setup_for(path, request, session))
     with opened(path, setup) as folder:
-        return _search(Stages(folder, setup))
+        return _search(OpenRun(folder, setup))
 
 
 def run(path: Path | None, request: Request, session: Session, tests: Sequence[Path]) -> Summary:
     setup = _checked(setup_for(path, request, session))
     sets = open_test_sets(tests, setup)
     with opened(path, setup) as folder:
-        stages = Stages(folder, setup)
-        summary = _search(stages)
-        summary.retrained = stages.retrain(summary.derived, current=True)
+        open_run = OpenRun(folder, setup)
+        summary = _search(open_run)
+        summary.retrained = train_derived(open_run, summary.derived, current=True)
         summary.bicubic = baseline_metrics(setup)
         if sets and ranks.rank() == 0:
             names = ["bicubic", str(folder.path / summary.retrained.model)]
@@ -60,21 +66,23 @@ def derive(path: Path | None, request: Request, session: Session) -> Summary:
     path, setup = _for_deriving(path, request, session)
     rule = setup.rule
     with opened(path, setup, changeable=("derive",)) as folder:
-        stages = _with_supernet(Stages(folder, setup))
-        derived = stages.derive(rule)
-        stages.draw(derived)
-        stages.point_to(derived)
-        return Summary(folder.path, derived, search=stages.search())
+        run = _with_supernet(OpenRun(folder, setup))
+        derivations = Derivations(run)
+        derived = derivations.derive(rule)
+        derivations.draw(derived)
+        run.point_to(derived)
+        return Summary(folder.path, derived, search=train_supernet(run))
 
 
 def derive_front(path: Path | None, request: Request, session: Session) -> Front:
-    for key in {"derive.budget", "derive.threshold"} & request.given.keys():
+    limits = {"derive.budget", "derive.threshold"}
+    for key in limits & request.given.keys():
         raise DenseNASError(f"--front tries budgets of its own. Drop {request.given[key].origin}.")
-    every_size = Request([*request.layers, {"derive.budget": Given("100%", "--front")}])
-    path, setup = _for_deriving(path, every_size, session)
-    rule = setup.rule
+    without_limits = Request([*request.layers, dict.fromkeys(limits, Given(None, "--front"))])
+    path, setup = _for_deriving(path, without_limits, session)
+    rule = setup.way_of_deriving
     with opened(path, setup, changeable=("derive",)) as folder:
-        return front(_with_supernet(Stages(folder, setup)), rule)
+        return front(_with_supernet(OpenRun(folder, setup)), rule)
 
 
 def retrain(path: Path | None, request: Request, session: Session, genotype: str | None) -> Summary:
@@ -82,39 +90,28 @@ def retrain(path: Path | None, request: Request, session: Session, genotype: str
     patch = request.given.get("data.patch")
     if patch and patch.is_flag and setup.config.data.retrain_patch is not None:
         raise DenseNASError("This run retrains on data.retrain_patch. Set that, not data.patch.")
-    changeable = (
-        "retrain",
-        "data",
-        "loss",
-        "scale",
-        "seed",
-        *["search", "derive"] * bool(setup.start),
-    )
+    start = setup.start
+    changeable = (*_RETRAINING_KEYS, "search", "derive") if start else _RETRAINING_KEYS
     if path is not None:
         refuse_changes(RunFolder(path), setup, changeable)
     setup.check()
-    start = setup.start
     wanted = start.model.genotype if start else _wanted_genotype(genotype, path, setup)
     with opened(path, setup, changeable) as folder:
-        stages = Stages(folder, setup)
-        derived = ranks.on_first(
-            lambda: start.keep_in(folder.path) if start else _derivation_with(wanted, folder)
-        ) or _adopt(wanted, stages)
+        run = OpenRun(folder, setup)
+        if start:
+            derived = ranks.on_first(lambda: start.keep_in(folder.path))
+        else:
+            current = ranks.on_first(lambda: _derivation_with(wanted, folder))
+            derived = current or _adopt(wanted, run)
         if derived.model is None and not setup.config.retrain.from_scratch:
             session.note("There are no searched weights to inherit, so this trains from scratch.")
-            settings = setup.config.retrain.but(from_scratch=True)
-            stages = Stages(folder, setup.but(retrain=settings))
-        stages.draw(derived)
-        retrained = stages.retrain(derived)
-        stages.point_to(retrained)
-        before = None if stages.config.retrain.from_scratch else retrained.metrics_at_start
-        merit = setup.task.merit
-        if before and retrained.steps and merit(retrained.metrics) <= merit(before):
-            session.note(
-                f"Training never beat its start's validation {setup.task.metric}, so the model is "
-                "no better. Try more --steps, other data or a lower retrain.lr."
-            )
+            run = run.but(retrain=setup.config.retrain.but(from_scratch=True))
+        Derivations(run).draw(derived)
+        retrained = train_derived(run, derived)
+        run.point_to(retrained)
+        _note_no_gain(retrained, setup)
         # This training may be at another scale than the derivation, or on other data.
+        before = None if run.config.retrain.from_scratch else retrained.metrics_at_start
         derived = replace(derived, **asdict(size_of(wanted, setup.wiring)), metrics=before)
         return Summary(folder.path, derived, retrained=retrained, bicubic=baseline_metrics(setup))
 
@@ -125,12 +122,14 @@ def _checked(setup: Setup) -> Setup:
     return setup
 
 
-def _search(stages: Stages) -> Summary:
-    searched, rule, asked = stages.search(), stages.setup.rule, stages.config.derive
-    summary = Summary(stages.path, stages.derive(rule, current=True), search=searched)
-    stages.draw(summary.derived)
+def _search(run: OpenRun) -> Summary:
+    searched, rule, asked = train_supernet(run), run.setup.rule, run.config.derive
+    derivations = Derivations(run)
+    summary = Summary(run.path, derivations.derive(rule, current=True), search=searched)
+    derivations.draw(summary.derived)
     if rule.budget is not None and asked.budget is None:
-        summary.paper_rule = stages.derive(Rule(threshold=DEFAULT_THRESHOLD, repair=rule.repair))
+        papers = Rule(threshold=DEFAULT_THRESHOLD, repair=rule.repair)
+        summary.paper_rule = derivations.derive(papers)
     return summary
 
 
@@ -140,7 +139,9 @@ def _for_deriving(
     trained = request.value("weights") is not None
     path = run_meant(path, request, session, may_start=trained)
     setup = _without_a_search(path, request, session)
-    return path, _checked(setup) if trained else setup
+    if trained:
+        setup.check()
+    return path, setup
 
 
 def _for_retraining(
@@ -165,10 +166,10 @@ def _without_a_search(path: Path | None, request: Request, session: Session) -> 
     return setup_for(path, request, session)
 
 
-def _with_supernet(stages: Stages) -> Stages:
-    if stages.config.search.steps == 0:
-        stages.search()
-    return stages
+def _with_supernet(run: OpenRun) -> OpenRun:
+    if run.config.search.steps == 0:
+        train_supernet(run)
+    return run
 
 
 def _wanted_genotype(name: str | None, path: Path | None, setup: Setup) -> Genotype:
@@ -188,10 +189,17 @@ def _derivation_with(genotype: Genotype, folder: RunFolder) -> Derived | None:
     return current if current and inheritable and current.junctions == genotype.junctions else None
 
 
-def _adopt(genotype: Genotype, stages: Stages) -> Derived:
+def _adopt(genotype: Genotype, run: OpenRun) -> Derived:
     """The supernet is that of the run's own scale, whatever this training's is."""
-    _with_supernet(stages)
-    scale = stages.folder.read()["settings"]["scale"]
-    if scale != stages.config.scale:
-        stages = Stages(stages.folder, stages.setup.but(scale=scale))
-    return stages.adopt(genotype)
+    _with_supernet(run)
+    scale = run.folder.read()["settings"]["scale"]
+    return Derivations(run if scale == run.config.scale else run.but(scale=scale)).adopt(genotype)
+
+
+def _note_no_gain(retrained: Trained, setup: Setup) -> None:
+    task = setup.task
+    if retrained.steps and task.merit(retrained.metrics) <= task.merit(retrained.metrics_at_start):
+        setup.session.note(
+            f"Training never beat its start's validation {task.metric}, so the model is no "
+            "better. Try more --steps, other data or a lower retrain.lr."
+        )

@@ -13,7 +13,10 @@ from densenas.runs.opening import opened, run_meant, setup_for
 from densenas.runs.results import Derived, Trained
 from densenas.runs.scoring import open_test_sets, open_upscalers
 from densenas.runs.session import Session
-from densenas.runs.stages import Stages
+from densenas.runs.stages.derivation import Derivations
+from densenas.runs.stages.open_run import OpenRun
+from densenas.runs.stages.retraining import train_derived
+from densenas.runs.stages.search import train_supernet
 from densenas.runs.verdict import Comparison, Entry, contenders, in_words
 from densenas.searching.budget import Budget
 from densenas.searching.controls import ranked_by_alpha, rule_of_thumb, shuffled
@@ -53,11 +56,11 @@ def compare(
             with (
                 nullcontext(folder)
                 if own == folder.path
-                else opened(own, seeded, ("derive",)) as run
+                else opened(own, seeded, ("derive",)) as own_folder
             ):
-                stages = Stages(run, seeded)
-                for name, derived, result in _networks(stages, rule, inherited):
-                    entries.setdefault(name, []).append(_entry(stages, derived, result, sets))
+                run = OpenRun(own_folder, seeded)
+                for name, derived, result in _networks(run, rule, inherited):
+                    entries.setdefault(name, []).append(_entry(run, derived, result, sets))
         table = contenders(entries, higher_is_better=setup.task.higher_is_better)
         comparison = Comparison(
             run=str(folder.path),
@@ -78,37 +81,38 @@ def compare(
 
 
 def _networks(
-    stages: Stages, rule: Rule, inherited: bool
+    run: OpenRun, rule: Rule, inherited: bool
 ) -> Iterator[tuple[str, Derived, Trained | Derived]]:
-    config, seed = stages.config, stages.config.seed
+    config, seed = run.config, run.config.seed
     recipe = config.retrain.but(from_scratch=True)
 
     def trained(name: str, derived: Derived, **changes: Any) -> tuple[str, Derived, Trained]:
-        stages.session.note(f"Seed {seed}: {name}")
-        setup = stages.setup.but(**{"retrain": recipe} | changes)
-        return name, derived, Stages(stages.folder, setup).retrain(derived)
+        run.session.note(f"Seed {seed}: {name}")
+        return name, derived, train_derived(run.but(**{"retrain": recipe} | changes), derived)
 
-    stages.session.note(f"Seed {seed}: search")
-    searched_steps = stages.search().steps
-    searched = stages.derive(rule, current=not stages.folder.has_model)
-    wiring = stages.deriver.wiring
+    run.session.note(f"Seed {seed}: search")
+    searched_steps = train_supernet(run).steps
+    derivations = Derivations(run)
+    searched = derivations.derive(rule, current=not run.folder.has_model)
+    wiring = derivations.deriver.wiring
     genotype = wiring.genotype(searched.junctions)
-    dense = stages.adopt(wiring.dense(), "control-dense")
+    dense = derivations.adopt(wiring.dense(), "control-dense")
     yield trained("searched", searched)
     yield trained("dense", dense)
     for name, control in [
         ("shuffled", shuffled(wiring, genotype, seed)),
         ("alpha", ranked_by_alpha(wiring, genotype)),
     ]:
-        yield trained(name, stages.adopt(control, f"{searched.name}-{name}"))
+        yield trained(name, derivations.adopt(control, f"{searched.name}-{name}"))
     limit: float = wiring.cost(genotype)[rule.measure]
     if rule.budget is not None and rule.cost != "latency":  # they may use what the search left over
-        limit = Budget.parse(rule.budget).limit(stages.deriver.dense_cost[rule.measure])
+        limit = Budget.parse(rule.budget).limit(derivations.deriver.dense_cost[rule.measure])
     for name, genotype_of in _REFITTED.items():
-        if options := fitted_options(stages.setup.blueprint, genotype_of, rule.measure, limit):
+        if options := fitted_options(run.setup.blueprint, genotype_of, rule.measure, limit):
             space = config.space | options
-            other = Stages(stages.folder, stages.setup.but(space=space, weights=None))
-            derived = other.adopt(genotype_of(other.setup.wiring), f"{searched.name}-{name}")
+            other = run.but(space=space, weights=None)
+            refitted = genotype_of(other.setup.wiring)
+            derived = Derivations(other).adopt(refitted, f"{searched.name}-{name}")
             yield trained(name, derived, space=space, weights=None)
     if inherited:
         yield "repaired", searched, searched
@@ -119,25 +123,23 @@ def _networks(
 
 
 def _entry(
-    stages: Stages, derived: Derived, result: Trained | Derived, sets: Sequence[ScoringSet]
+    run: OpenRun, derived: Derived, result: Trained | Derived, sets: Sequence[ScoringSet]
 ) -> Entry:
     assert result.metrics is not None and result.model is not None
-    scores = {
-        str(images.folder): _psnr(stages, stages.path / result.model, images) for images in sets
-    }
-    validation = result.metrics[stages.setup.task.metric]
+    scores = {str(images.folder): _psnr(run, run.path / result.model, images) for images in sets}
+    validation = result.metrics[run.setup.task.metric]
     score = statistics.fmean(scores.values()) if scores else validation
     return Entry(derived.params, derived.multi_adds, score, {"validation": validation} | scores)
 
 
-def _psnr(stages: Stages, model: Path, images: ScoringSet) -> float:
+def _psnr(run: OpenRun, model: Path, images: ScoringSet) -> float:
     """Kept beside the model, so that a resumed comparison does not score it again."""
     kept = model.with_name(f"{model.stem}-on-{images.fingerprint}.json")
     if not kept.exists():
-        space, device = stages.config.space["name"], stages.setup.device
+        space, device = run.config.space["name"], run.setup.device
         (upscaler,) = open_upscalers([str(model)], None, space, device)
         write_json(kept, "score", asdict(images.score(upscaler.network, upscaler.trained_on)))
     scores = JsonFile(kept, "score").content
     for note in scores["notes"]:
-        stages.session.note(note)
+        run.session.note(note)
     return scores["psnr"]

@@ -6,7 +6,8 @@ from typing import Any
 
 from densenas.deploy.latency import Stopwatch
 from densenas.runs.results import Stored
-from densenas.runs.stages import Stages
+from densenas.runs.stages.derivation import Derivations
+from densenas.runs.stages.open_run import OpenRun
 from densenas.searching.rule import Rule
 from densenas.searching.selection import smallest
 from densenas.training.task import validate
@@ -27,11 +28,12 @@ class Front(Stored):
     and `seconds` where the cost is latency."""
 
 
-def front(stages: Stages, rule: Rule) -> Front:
-    folder = stages.path / rule.name.replace("budget-100pct", "front")
+def front(run: OpenRun, rule: Rule) -> Front:
+    """`rule` says what to count and whether to repair. The budgets are chosen here."""
+    folder = run.path / _folder_name(rule)
     if finished := Front.find(folder):
         return finished
-    deriver, task = stages.deriver, stages.setup.task
+    deriver, task = Derivations(run).deriver, run.setup.task
     wiring, dense = deriver.wiring, deriver.dense_cost[rule.measure]
     least = wiring.cost(smallest(wiring, rule.measure))[rule.measure] / dense
     # Geometric steps: the small end is where quality changes.
@@ -43,7 +45,7 @@ def front(stages: Stages, rule: Rule) -> Front:
     counted = Rule(cost="params" if rule.cost == "params" else "multi-adds", repair=rule.repair)
     points: list[dict[str, Any]] = []
     for share in shares:
-        stages.session.count("Deriving", len(points), len(shares))
+        run.session.count("Deriving", len(points), len(shares))
         derived = deriver.derive(counted.but(budget=f"{share}%"))
         point = {
             "budget": f"{share}%",
@@ -53,7 +55,7 @@ def front(stages: Stages, rule: Rule) -> Front:
             "metrics": validate(derived.model, task),
         }
         points.append(point | {"seconds": watch.time(derived.model).seconds} if watch else point)
-    stages.session.count("Deriving", len(points), len(shares))
+    run.session.count("Deriving", len(points), len(shares))
     key, label = {
         "params": ("params", "Parameters"),
         "multi-adds": ("multi_adds", "Multiply-adds"),
@@ -67,3 +69,10 @@ def front(stages: Stages, rule: Rule) -> Front:
     result = Front(folder.name, rule.cost, task.metric, points)
     result.save(folder)
     return result
+
+
+def _folder_name(rule: Rule) -> str:
+    parts = ["front", None if rule.cost == "params" else rule.cost]
+    if rule.cost == "latency":
+        parts += [rule.runtime, rule.input_size]
+    return "-".join(filter(None, [*parts, None if rule.repair else "unrepaired"]))

@@ -1,6 +1,6 @@
 """What the stages report. Each is stored beside its work, and marks that work as finished."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -85,3 +85,6 @@ class Derived(Size, Stored):
     seconds: float | None
     """Latency, where the budget was one of latency."""
     dense_seconds: float | None
+
+    def genotype(self, wiring: Wiring) -> Genotype:
+        return replace(wiring.genotype(self.junctions), shares=self.shares)

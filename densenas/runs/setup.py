@@ -109,21 +109,26 @@ class Setup:
         return self.blueprint.wiring(self.supernet())
 
     @cached_property
-    def rule(self) -> Rule:
+    def way_of_deriving(self) -> Rule:
+        """The settings of `derive`, checked, and perhaps with neither threshold nor budget."""
+        rule = self.config.derive
         if self.config.model is not None:
             raise DenseNASError(
                 f"These settings train on from the model {self.config.model}, with no search. "
                 "Use 'densenas retrain', or another --run or --config."
             )
-        rule, notes = self.config.derive.resolved(
-            self.wiring, USUAL_BUDGETS.get(self.config.preset)
-        )
-        for note in notes:
-            self.session.note(note)
         if rule.cost == "latency":
             sized(self.blueprint.example(), rule.input_size)
         if rule.runtime == "onnx":
             require_onnx()
+        return rule
+
+    @cached_property
+    def rule(self) -> Rule:
+        usual_budget = USUAL_BUDGETS.get(self.config.preset)
+        rule, notes = self.way_of_deriving.resolved(self.wiring, usual_budget)
+        for note in notes:
+            self.session.note(note)
         return rule
 
     @cached_property

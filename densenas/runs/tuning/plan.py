@@ -17,7 +17,7 @@ from densenas.searching.budget import Budget
 
 _RULES = {"derive.threshold", "derive.budget"}
 _COMMON_GROUND = {
-    *("format", "preset", "space.name", "weights", "task", "scale", "seed", "device"),
+    *("format", "preset", "space.name", "weights", "model", "task", "scale", "seed", "device"),
     *("data.train", "data.val", "data.cache"),
 }
 """Trials that differed in these could not be compared, or would differ in nothing."""
@@ -46,6 +46,7 @@ class Plan:
         self.written_ranges = {key: written[key].value for key in sorted(written)}
         self.ranges = {key: self._range(key, written[key]) for key in sorted(written)}
         self.setup = Setup(self._base, session)
+        _ = self.setup.way_of_deriving
         self.setup.check()
         if not any(key.startswith(("space.", "derive.")) for key in written):
             _ = self.setup.rule  # refuses a budget that would fail every trial

@@ -10,7 +10,10 @@ from densenas.runs.config import Request
 from densenas.runs.opening import opened
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.session import Session
-from densenas.runs.stages import Stages
+from densenas.runs.stages.derivation import Derivations
+from densenas.runs.stages.open_run import OpenRun
+from densenas.runs.stages.retraining import train_derived
+from densenas.runs.stages.search import train_supernet
 from densenas.runs.tuning.findings import Findings, publish
 from densenas.runs.tuning.plan import Plan
 from densenas.runs.tuning.pruning import Pruned, Pruner
@@ -82,13 +85,13 @@ def _train(trial: Trial, study: Study, plan: Plan) -> float:
     rule = setup.rule
     setup.check()
     with opened(study.folder(trial.number), setup) as folder:
-        stages = Stages(folder, setup)
-        stages.search()
-        derived = stages.derive(rule)
-        stages.point_to(derived)
+        run = OpenRun(folder, setup)
+        train_supernet(run)
+        derived = Derivations(run).derive(rule)
+        run.point_to(derived)
         pruner.derived(derived, inherits=not setup.config.retrain.from_scratch)
-        retrained = stages.retrain(derived, [pruner.retraining])
-        stages.point_to(retrained)
+        retrained = train_derived(run, derived, [pruner.retraining])
+        run.point_to(retrained)
     quality = retrained.metrics[setup.task.metric]
     if not math.isfinite(quality):
         raise DenseNASError(f"The validation {setup.task.metric} is {quality}.")
