@@ -50,3 +50,20 @@ def test_a_checkpoint_resumes(stored, capfd, run):
 def test_a_study_keeps_its_trials(stored, capfd):
     before = json.loads(Path("study/result.json").read_text())["trials"]
     assert printed(capfd, "tune", "--run", "study", "--trials", "2")["trials"][:1] == before
+
+
+@pytest.mark.parametrize("command", ["run", "retrain"])
+def test_a_setting_that_a_stored_run_lacks_counts_as_its_default(stored, capfd, command):
+    for file in (Path("run/run.json"), Path("run/budget-75pct/retrained/settings.json")):
+        content = json.loads(file.read_text())
+        for part in {"settings", "identity"} & content.keys():
+            del content[part]["retrain.final_lr"]
+        file.write_text(json.dumps(content))
+    same = printed(capfd, command, "--run", "run", "--set", "retrain.final_lr=0")
+    assert same["retrained"]["model"] == "budget-75pct/retrained.safetensors"
+    status = execute([command, "--run", "run", "--set", "retrain.final_lr=1e-5"])
+    out, err = capfd.readouterr()
+    if command == "run":
+        assert status == 2 and "retrain.final_lr is 1e-05, but was 0.0" in err
+    else:
+        assert "retrained-2.safetensors" in out

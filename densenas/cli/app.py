@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import training, tuning, using
+from densenas.cli import shipped, training, tuning, using
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -27,6 +27,7 @@ for command in (
     using.export,
     using.info,
     using.spaces,
+    shipped.models,
 ):
     app.command()(command)
 

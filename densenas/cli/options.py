@@ -27,7 +27,11 @@ Tests = Annotated[
 ]
 ModelName = Annotated[
     str | None,
-    Option("--model", metavar="MODEL", help="A run folder or model file. Default: the newest run."),
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A run folder, model file or shipped model such as x2. Default: the newest run.",
+    ),
 ]
 ModelSpace = Annotated[
     str | None,

@@ -69,7 +69,11 @@ def show_run(summary: Summary) -> None:
     rows = [
         ("Bicubic", None, summary.bicubic),
         ("Supernet", derived.dense_params, summary.search and summary.search.metrics),
-        ("Derived, before retraining", derived.params, derived.metrics),
+        (
+            f"{'Derived' if summary.search else 'The model'}, before retraining",
+            derived.params,
+            derived.metrics,
+        ),
         ("Retrained", derived.params, retrained and retrained.metrics),
     ]
     if paper := summary.paper_rule:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from densenas.runs.config import Request
 
 Scale = Annotated[
-    int | None, Option(min=2, max=8, metavar="N", help="Default: the model's, or 2 for bicubic.")
+    int | None, Option(min=2, max=8, metavar="N", help="Default: the model's, or else 2.")
 ]
 
 
@@ -28,7 +28,9 @@ def evaluate(
     model: Annotated[
         list[str] | None,
         Option(
-            "--model", metavar="MODEL", help="A run folder, model file or 'bicubic'. Repeatable."
+            "--model",
+            metavar="MODEL",
+            help="A run folder, model file, shipped model such as x2, or 'bicubic'. Repeatable.",
         ),
     ] = None,
     run: Run = None,
@@ -42,7 +44,8 @@ def evaluate(
 
     Example: densenas evaluate --data Set5 --data Set14 --model bicubic --model runs/first
     """
-    from densenas.runs import inspecting, scoring
+    from densenas.runs import scoring
+    from densenas.runs.model_choice import model_name
     from densenas.sr.evaluation import ScoringSet
     from densenas.training.devices import pick_device
 
@@ -50,8 +53,8 @@ def evaluate(
         raise DenseNASError("Give --json or --format, not both.")
     with working() as session:
         names = [
-            *(model or []),
-            *([inspecting.model_name(None, run, session)] if run or not model else []),
+            *(model_name(name, None, session) for name in model or []),
+            *([model_name(None, run, session)] if run or not model else []),
         ]
         upscalers = scoring.open_upscalers(names, scale, space, pick_device(device))
         reading = partial(session.count, "Reading images")
@@ -78,16 +81,18 @@ def upscale(
 ) -> None:
     """Enlarge a picture, or a folder with its subfolders.
 
-    --model also takes 'bicubic'. Files that exist are never replaced.
+    With no --model it uses the newest run, or where that cannot do the job, the shipped model of
+    --scale. --model also takes 'bicubic'. Files that exist are never replaced.
 
     Example: densenas upscale photo.jpg --out big.png
     """
-    from densenas.runs import inspecting, scoring
+    from densenas.runs import scoring
+    from densenas.runs.model_choice import upscaler_name
     from densenas.sr.upscaling import upscale_path
     from densenas.training.devices import pick_device
 
     with working() as session:
-        name = inspecting.model_name(model, run, session)
+        name = upscaler_name(model, run, scale, session)
         (upscaler,) = scoring.open_upscalers([name], scale, space, pick_device(device))
         progress = partial(session.count, "Upscaling")
         done = upscale_path(upscaler.network, upscaler.scale, source, out, progress=progress)
@@ -128,9 +133,10 @@ def plot(
     Example: densenas plot --block 1 --out block.png
     """
     from densenas.runs import inspecting
+    from densenas.runs.model_choice import model_name
 
     with working() as session:
-        name = inspecting.model_name(model, run, session)
+        name = model_name(model, run, session)
         picture = inspecting.plot_model(name, space, out, block, overwrite)
     show_json({"picture": picture}) if json else say(f"Picture: {picture}")
 
@@ -152,11 +158,12 @@ def export(
     Example: densenas export --out model.onnx
     """
     from densenas.runs import inspecting
+    from densenas.runs.model_choice import model_name
 
     with working() as session:
         if not overwrite:
             inspecting.refuse_existing(out)
-        name = inspecting.model_name(model, run, session)
+        name = model_name(model, run, session)
         inspecting.export_model(name, space, out, half, free_batch)
     show_json({"onnx": out}) if json else say(f"Wrote {out}")
 

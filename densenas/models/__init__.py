@@ -8,3 +8,11 @@ NAMES = ("x2", "x3", "x4", "x2-tiny")
 
 def file_of(name: str) -> Path:
     return FOLDER / f"{name}.safetensors"
+
+
+def config_of(name: str) -> Path:
+    return FOLDER / f"{name}.yaml"
+
+
+def for_scale(scale: int) -> str | None:
+    return f"x{scale}" if f"x{scale}" in NAMES else None

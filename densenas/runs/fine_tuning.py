@@ -8,7 +8,7 @@ from densenas.errors import DenseNASError
 from densenas.runs import user_code
 from densenas.runs.config import Config, Request, absolute, preset_values
 from densenas.runs.model_file import Model
-from densenas.runs.model_names import is_shipped, model_path
+from densenas.runs.model_names import is_shipped, model_path, note_namesake
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.session import Session
 from densenas.runs.setup import Setup
@@ -24,6 +24,7 @@ def fine_tunes(path: Path | None) -> bool:
 
 def fine_tuning_setup(path: Path | None, request: Request, session: Session) -> Setup:
     run = ranks.on_first(lambda: _stored(path))
+    note_namesake(str(request.value("model")), session)
     start = _start(path, run["settings"], request)
     if run["identity"] and run["identity"].get("model") != start.digest:
         fix = ", or drop --model to go on with it" if run["settings"].get("model") else ""

@@ -5,20 +5,15 @@ from pathlib import Path
 from densenas.deploy.onnx_file import export, require_onnx
 from densenas.errors import DenseNASError
 from densenas.runs.config import Request
+from densenas.runs.model_choice import model_name
 from densenas.runs.model_file import Model
-from densenas.runs.opening import asks_for_another_network, newest_run
+from densenas.runs.model_names import is_shipped, model_path
+from densenas.runs.opening import asks_for_another_network
 from densenas.runs.results import Size, size_of
-from densenas.runs.run_folder import RunFolder
 from densenas.runs.session import Session
 from densenas.runs.setup import Setup
 from densenas.space.genotype import Genotype
 from densenas.viz.graphs import plot
-
-
-def model_name(model: str | None, run: Path | None, session: Session) -> str:
-    if model is not None and run is not None:
-        raise DenseNASError("Give --model or --run, not both.")
-    return model or str(RunFolder.open(run).path if run else newest_run(session))
 
 
 def size(
@@ -35,7 +30,8 @@ def size(
         return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
     if settings:
         raise DenseNASError(f"A model has its settings in it. Give a model or {settings[0]}.")
-    found = Model.open(Path(model_name(model, run, session)), request.value("space.name")).genotype
+    path = model_path(model_name(model, run, session))
+    found = Model.open(path, request.value("space.name")).genotype
     assert found.wiring is not None
     return size_of(found, found.wiring)
 
@@ -43,13 +39,14 @@ def size(
 def plot_model(
     name: str, space: str | None, out: Path | None, block: str | None, overwrite: bool
 ) -> Path:
-    """Without `out` the picture goes beside the model, unless it is there already."""
-    path = RunFolder.open(Path(name)).current_model() if Path(name).is_dir() else Path(name)
+    """Without `out` the picture goes beside the model, or for a shipped one, here."""
+    path = model_path(name)
     genotype = Genotype.load(path) if path.suffix == ".json" else Model.open(path, space).genotype
     if out is None:
         in_run = (path.parent / "result.json").exists()
         stem = "-".join(filter(None, ["blocks" if in_run else path.stem, block]))
-        out = path.parent / f"{stem.replace('/', '-')}.svg"
+        folder = Path() if is_shipped(name) else path.parent
+        out = folder / f"{stem.replace('/', '-')}.svg"
         if out.exists() and in_run and path.suffix != ".json":
             return out
     if not overwrite:
@@ -62,7 +59,7 @@ def export_model(name: str, space: str | None, out: Path, half: bool, free_batch
     if out.suffix.lower() != ".onnx":
         raise DenseNASError(f"--out must end in .onnx, which {out} does not.")
     require_onnx()
-    model = Model.open(Path(name), space)
+    model = Model.open(model_path(name), space)
     export(model.network, model.blueprint.example(), out, half=half, free_batch=free_batch)
 
 

@@ -1,16 +1,17 @@
 """A derived network in one `.safetensors` file, with all that it takes to rebuild it."""
 
 from dataclasses import dataclass, replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 
 from pydantic import ConfigDict
-from torch import nn
+from torch import Tensor, nn
 
 import densenas
 from densenas.errors import DenseNASError
 from densenas.runs import user_code
 from densenas.runs.blueprint import Blueprint, load_state
+from densenas.runs.model_names import model_path
 from densenas.runs.run_folder import RunFolder
 from densenas.settings import SettingError, Settings
 from densenas.space.derived import extract
@@ -51,19 +52,16 @@ class Model:
         """From a model file or a run folder. `space` is needed where that is the user's code."""
         if path.is_dir():
             path = RunFolder.open(path).current_model()
-        if not path.is_file():
-            raise DenseNASError(f"There is no model file or run folder at {path}.")
         if path.suffix == ".json":
             raise DenseNASError(
                 f"{path} holds no weights. Give a run folder or a .safetensors file."
             )
-        content, state = read_tensors(path, "model")
+        metadata, state = _read(path)
+        blueprint = _located(metadata.blueprint, space, path)
         try:
-            metadata = _Metadata(**content)
-            blueprint = _located(metadata.blueprint, space, path)
             supernet = blueprint.supernet()
         except SettingError as error:
-            raise DenseNASError(f"{path} describes no valid network: {error}") from None
+            raise _invalid(path, error) from None
         genotype = blueprint.wiring(supernet).genotype(metadata.genotype)
         network = extract(supernet, genotype).eval()
         load_state(network, state, path)
@@ -72,19 +70,36 @@ class Model:
 
 
 def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
-    """The network in a model file, or the latest of a run folder, in eval mode on the CPU.
+    """A trained network, in eval mode on the CPU.
 
     Args:
+        path: a model file, a run folder (its latest model), or a name from `densenas models`.
         space: the `file.py:name` that the model was made with, if it was.
 
-    >>> import subprocess, sys, tempfile, torch, densenas
-    >>> run = tempfile.mkdtemp()
-    >>> command = ["-m", "densenas", "run", "--preset", "smoke", "--steps", "2", "--run", run]
-    >>> _ = subprocess.run([sys.executable, *command], capture_output=True, check=True)
-    >>> densenas.load(run)(torch.rand(1, 3, 10, 10)).shape
+    >>> import torch, densenas
+    >>> densenas.load("x2")(torch.rand(1, 3, 10, 10)).shape
     torch.Size([1, 3, 20, 20])
     """
-    return Model.open(Path(path), space).network
+    return Model.open(model_path(fspath(path)), space).network
+
+
+def stored_scale(path: Path) -> int | None:
+    """That of a model file, with no need of its space's code."""
+    return _read(path)[0].blueprint.scale
+
+
+def _read(path: Path) -> tuple[_Metadata, dict[str, Tensor]]:
+    if not path.is_file():
+        raise DenseNASError(f"There is no model file or run folder at {path}.")
+    content, state = read_tensors(path, "model")
+    try:
+        return _Metadata(**content), state
+    except SettingError as error:
+        raise _invalid(path, error) from None
+
+
+def _invalid(path: Path, error: SettingError) -> DenseNASError:
+    return DenseNASError(f"{path} describes no valid network: {error}")
 
 
 def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:

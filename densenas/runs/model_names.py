@@ -6,6 +6,7 @@ from pathlib import Path
 from densenas import models
 from densenas.errors import DenseNASError
 from densenas.runs.run_folder import RunFolder
+from densenas.runs.session import Session
 
 
 def is_shipped(name: str) -> bool:
@@ -19,6 +20,11 @@ def model_path(name: str, also: tuple[str, ...] = ()) -> Path:
     if not path.exists():
         raise DenseNASError(f"There is no model file or run folder at {path}.{_hint(path, also)}")
     return RunFolder.open(path).current_model() if path.is_dir() else path
+
+
+def note_namesake(name: str, session: Session) -> None:
+    if name in models.NAMES and not is_shipped(name):
+        session.note(f"Using your own ./{name}. The shipped {name} is {models.file_of(name)}.")
 
 
 def _holds_a_model(path: Path) -> bool:

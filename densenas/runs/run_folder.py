@@ -44,16 +44,14 @@ class RunFolder:
         return cls(path)
 
     @classmethod
-    def newest(cls) -> "RunFolder | None":
+    def newest(cls, flags: str = "--run") -> "RunFolder | None":
         runs = [
             cls(file.parent)
             for file in RUNS.glob("*/run.json")
             if b'"densenas"' in file.read_bytes()
         ]
         if busy := [run for run in runs if run.in_progress]:
-            raise DenseNASError(
-                f"{busy[0].path} is in progress. Say which run you mean with --run."
-            )
+            raise DenseNASError(f"{busy[0].path} is in progress. Say which you mean with {flags}.")
         return max(runs, key=lambda run: run.read()["created"], default=None)
 
     @property

@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from densenas import models
 from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
 from densenas.runs.model_file import Model
+from densenas.runs.model_names import model_path
 from densenas.runs.setup import Setup
 from densenas.space.cost import placed_like
 from densenas.sr.bicubic import Bicubic
@@ -37,16 +39,19 @@ class Row(Scores):
 def open_upscalers(
     names: Sequence[str], scale: int | None, space: str | None, device: torch.device
 ) -> list[Upscaler]:
-    """Each name is a run folder, a model file or `bicubic`, which takes the others' scale."""
+    """Each name is a model's, or else `bicubic`, which takes the others' scale."""
     opened, spaces = {}, set()
     for name in [name for name in names if name != "bicubic"]:
-        model = Model.open(Path(name), space)
+        model = Model.open(model_path(name, also=("bicubic",)), space)
         own = model.blueprint.scale
         spaces.add(model.blueprint.space)
         if own is None:
             raise DenseNASError(f"{name} is not a super-resolution model.")
-        if scale not in (None, own):
-            raise DenseNASError(f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale.")
+        if scale is not None and scale != own:
+            shipped = f", such as {other}" if (other := models.for_scale(scale)) else ""
+            raise DenseNASError(
+                f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale{shipped}."
+            )
         network = model.network.to(device)
         network = for_inference(network, placed_like(network, model.blueprint.example()))
         scale, opened[name] = own, Upscaler(name, network, own, model.trained_on)

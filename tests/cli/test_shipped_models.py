@@ -1,0 +1,152 @@
+"""The models inside the package, their cards, and the commands that take their names."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage
+import torch
+from PIL import Image
+
+import densenas as library
+from densenas import models
+from densenas.models.cards import cards
+from densenas.runs.config import Request
+from densenas.runs.yaml_files import file_layer
+
+from commands import TINY
+from toys import parameter_count
+
+LIMITS = {"x2": (2, 200_000), "x3": (3, 200_000), "x4": (4, 200_000), "x2-tiny": (2, 40_000)}
+each_model = pytest.mark.parametrize("card", cards(), ids=lambda card: card.name)
+
+
+@pytest.fixture
+def upscale(densenas, pictures):
+    """Returns how much larger the picture became, and what was said."""
+
+    def call(*options):
+        Path("big.png").unlink(missing_ok=True)
+        result = densenas("upscale", "small.png", "--out", "big.png", *options)
+        assert result.status == 0, result.err
+        with Image.open("big.png") as big:
+            return big.width // 12, result.err
+
+    Image.new("RGB", (12, 12), "teal").save("small.png")
+    return call
+
+
+@each_model
+def test_a_card_agrees_with_its_file_and_config(densenas, card):
+    scale, most = LIMITS[card.name]
+    size = densenas("info", "--model", card.name, "--json").json
+    assert (card.params, card.multi_adds) == (size["params"], size["multi_adds"])
+    assert card.params <= most and list(card.psnr) == ["Set5", "Set14", "GB82"]
+    config = Request([file_layer(models.config_of(card.name))]).resolve()
+    assert card.scale == config.scale == scale
+
+
+@each_model
+def test_a_model_beats_bicubic_on_a_photograph(card):
+    side, network = 192, library.load(card.name)
+    photograph = Image.fromarray(skimage.data.chelsea()[60 : 60 + side, 120 : 120 + side])
+    small = photograph.resize((side // card.scale,) * 2, Image.Resampling.BICUBIC)
+    with torch.no_grad():
+        output = network(torch.from_numpy(np.array(small)).permute(2, 0, 1)[None] / 255)
+    ours = output[0].permute(1, 2, 0).clamp(0, 1).mul(255).round().byte().numpy()
+    bicubic = np.array(small.resize((side, side), Image.Resampling.BICUBIC))
+    psnr = skimage.metrics.peak_signal_noise_ratio
+    assert psnr(np.array(photograph), ours) > psnr(np.array(photograph), bicubic) + 0.1
+    assert parameter_count(network) == card.params
+
+
+@each_model
+@pytest.mark.skipif("DENSENAS_DATA" not in os.environ, reason="needs Set5")
+def test_a_card_has_the_true_score(densenas, card):
+    set5 = Path(os.environ["DENSENAS_DATA"], "test", "Set5")
+    scores = densenas("evaluate", "--model", card.name, "--data", set5, "--json").json
+    assert scores["psnr"] == pytest.approx(card.psnr["Set5"], abs=0.01)
+    assert scores["seen"] == []
+
+
+@each_model
+def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
+    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
+    options = ("--preset", "smoke", "--steps", 2, "--data", pictures, "--json")
+    summary = densenas("retrain", "--model", card.name, *options).json
+    assert (summary["retrained"]["steps"], summary["derived"]["params"]) == (2, card.params)
+
+
+def test_they_are_small_and_go_into_the_wheel():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    setuptools = project["tool"]["setuptools"]
+    patterns = [*setuptools["package-data"]["*"], *setuptools["package-data"]["densenas.models"]]
+    files = [path for path in models.FOLDER.iterdir() if path.is_file() and path.suffix != ".py"]
+    assert "densenas.models" in setuptools["packages"]
+    assert [path for path in files if not any(map(path.match, patterns))] == []
+    assert sum(path.stat().st_size for path in files) <= 4_000_000
+    assert {path.stem for path in files} == {*LIMITS, "cards"}
+
+
+def test_they_are_listed_without_torch(densenas):
+    command = [sys.executable, "-X", "importtime", "-m", "densenas", "models"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert " yaml\n" in listing.stderr and " torch\n" not in listing.stderr
+    listed = densenas("models", "--json").json
+    assert list(listed) == list(LIMITS)
+    assert all(f"{card['params']:,}" in listing.stdout for card in listed.values())
+
+
+def test_upscale_needs_no_run(densenas, upscale):
+    assert upscale() == (2, "Using the shipped model x2.\n")
+    assert upscale("--scale", 3) == (3, "Using the shipped model x3.\n")
+    assert densenas("upscale", "small.png", "--out", "b.png", "--scale", 5).refused("×5", "bicubic")
+    assert not Path("runs").exists()
+
+
+def test_upscale_takes_the_newest_run_where_it_can(densenas, upscale, run, pictures):
+    assert upscale() == upscale("--scale", 2) == (2, "Using the newest run, runs/first.\n")
+    scale, said = upscale("--scale", 4)
+    assert scale == 4 and "enlarges ×2" in said and "shipped model x4" in said
+    named = densenas("upscale", "small.png", "--out", "b.png", "--run", run, "--scale", 4)
+    assert named.refused("×2, not ×4", "x4")
+    assert densenas("search", *TINY, "--data", pictures, "--max-time", 0).status == 75
+    assert "no model yet. Using the shipped model x2" in upscale()[1]
+
+
+def test_only_a_model_of_ones_own_hides_a_shipped_name(densenas, upscale, run):
+    Path("x3").mkdir()
+    assert upscale("--model", "x3") == (3, "")
+    shutil.copy(run / "budget-50pct" / "retrained.safetensors", "x4")
+    scale, said = upscale("--model", "x4")
+    assert scale == 2 and "your own ./x4" in said
+    Path("x3").rmdir()
+    shutil.move(run, "x3")
+    assert upscale("--model", "x3")[0] == 2
+    assert upscale("--scale", 3)[0] == 3
+
+
+def test_plot_writes_here_and_not_into_the_package(densenas):
+    assert densenas("plot", "--model", "x2-tiny", "--block", 1, "--json").json == {
+        "picture": "x2-tiny-1.svg"
+    }
+    assert "<svg" in Path("x2-tiny-1.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("info --model x2tiny", ["Did you mean 'x2-tiny'"]),
+        ("export --out m.onnx --model X4", ["Did you mean 'x4'"]),
+        ("evaluate --data . --model bicubc", ["Did you mean 'bicubic'"]),
+        ("retrain --model x8", ["x2, x3, x4, x2-tiny"]),
+        ("evaluate --data .", ["no run", "x2"]),
+    ],
+)
+def test_a_wrong_name_gets_a_hint(densenas, command, words):
+    assert densenas(*command.split()).refused(*words)
