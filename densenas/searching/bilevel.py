@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from densenas.space.kernels import QuickSecondDerivatives
 from densenas.training import ranks
 from densenas.training.stepper import Stepper, gradients
 from densenas.training.task import Batch
@@ -27,13 +28,15 @@ class AlphaGradient:
         loss = self._loss(self._compiled_call, constant, alpha_batch)
         return ranks.mean(gradients(loss, self.stepper.alphas))
 
-    def second_order(self, weight_batch: Batch, alpha_batch: Batch, rate: float) -> list[Tensor]:
+    def second_order(
+        self, weight_batch: Batch, alpha_batch: Batch, rate: float | Tensor
+    ) -> list[Tensor]:
         """Through one virtual SGD step of the weights at `rate`."""
         direct, hessian = self.second_order_terms(weight_batch, alpha_batch, rate)
         return ranks.mean([d - rate * h for d, h in zip(direct, hessian, strict=True)])
 
     def second_order_terms(
-        self, weight_batch: Batch, alpha_batch: Batch, rate: float
+        self, weight_batch: Batch, alpha_batch: Batch, rate: float | Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:
         """∇α L_val(w′) and ∇²αw L_train(w) · ∇w′ L_val(w′), where w′ = w − rate · ∇w L_train(w).
 
@@ -41,19 +44,21 @@ class AlphaGradient:
         first, since the mean of the ranks' finished results would be another number.
         """
         weights, alphas = self.stepper.weights, self.stepper.alphas
-        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+        # Fused attention has no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), QuickSecondDerivatives():
             training_loss = self._loss(self._call, {}, weight_batch)
         slopes = gradients(training_loss, list(weights.values()), create_graph=True)
         steps = ranks.mean([slope.detach() for slope in slopes])
         virtual = {
-            name: weight.detach().sub(step, alpha=rate).requires_grad_()
+            name: (weight.detach() - rate * step).requires_grad_()
             for (name, weight), step in zip(weights.items(), steps, strict=True)
         }
         validation_loss = self._loss(self._call, virtual, alpha_batch)
         found = gradients(validation_loss, [*alphas, *virtual.values()])
         direct, direction = found[: len(alphas)], ranks.mean(found[len(alphas) :])
-        along = torch.stack([(s * d).sum() for s, d in zip(slopes, direction, strict=True)]).sum()
-        return direct, gradients(along, alphas)
+        moving = [(s, d) for s, d in zip(slopes, direction, strict=True) if s.requires_grad]
+        varying, along = [s for s, _ in moving], [d for _, d in moving]
+        return direct, list(torch.autograd.grad(varying, alphas, along, materialize_grads=True))
 
     def _loss(self, call: Callable[..., Any], weights: dict[str, Tensor], batch: Batch) -> Tensor:
         buffers = {name: buffer.clone() for name, buffer in self.stepper.model.named_buffers()}

@@ -111,7 +111,10 @@ class Junction(nn.Module):
         if self.alpha is None:
             return weight
         gates = len(self.sources) * self.alpha.softmax(0)
-        columns = torch.cat([g.expand(n) for g, n in zip(gates, self.widths, strict=True)])
+        if len(set(self.widths)) == 1:  # the same in far fewer calls
+            columns = gates.repeat_interleave(self.widths[0])
+        else:
+            columns = torch.cat([g.expand(n) for g, n in zip(gates, self.widths, strict=True)])
         return weight * columns.view(-1, *[1] * len(self.kernel))
 
     def gather(self, sources: Sequence[Tensor]) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
 
 INPUT, WEIGHT, OUTPUT = range(3)
 
@@ -48,12 +49,51 @@ class _Convolution(Function):
         operands[ctx.wanted] = gradient
 
         def gradient_in(slot: int) -> Tensor | None:
-            if slot == ctx.wanted or not ctx.needs_input_grad[2 + slot]:
+            if slot == ctx.wanted or not (ctx.needs_input_grad[2 + slot] and _is_asked(ctx, slot)):
                 return None
             own = [each.detach() if i == slot else each for i, each in enumerate(operands)]
             return _Convolution.apply(slot, ctx.geometry, *own)
 
         return None, None, *map(gradient_in, (INPUT, WEIGHT, OUTPUT))
+
+
+def _is_asked(ctx: Any, slot: int) -> bool:
+    """Whether this backward pass uses the gradient, which `needs_input_grad` does not tell."""
+    node = ctx.next_functions[slot][0]
+    return not node.next_functions or torch._C._will_engine_execute_node(node)
+
+
+class _Concatenation(Function):
+    """PyTorch's second derivative pads each part with zeros to the whole, and adds them up."""
+
+    @staticmethod
+    def forward(ctx: Any, dim: int, *parts: Tensor) -> Tensor:
+        ctx.dim, ctx.widths = dim, [part.shape[dim] for part in parts]
+        return torch.cat(parts, dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradient.split(ctx.widths, ctx.dim)
+
+
+class QuickSecondDerivatives(TorchFunctionMode):
+    """Inside it, convolutions and concatenations get the second derivatives above."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain_call = not kwargs and len(args) == (2 if func is torch.cat else 7)
+        if plain_call and func is torch.cat and len({part.ndim for part in args[0]}) == 1:
+            return _Concatenation.apply(args[1], *args[0])
+        if plain_call and func in (torch.conv1d, torch.conv2d, torch.conv3d):
+            x, weight, bias, *steps, groups = args
+            if x.ndim == weight.ndim and all(isinstance(each, tuple) for each in steps):
+                if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+                    mixed = torch.get_autocast_dtype(x.device.type)
+                    x, weight = x.to(mixed), weight.to(mixed)
+                geometry = *steps, False, [0] * (x.ndim - 2), groups
+                # Of a view, unlike of a parameter, autograd tells whether its gradient is asked.
+                y = _Convolution.apply(OUTPUT, geometry, x, weight.view_as(weight), None)
+                return y if bias is None else y.add_(bias.view(-1, *[1] * (x.ndim - 2)))
+        return func(*args, **kwargs or {})
 
 
 class GateProbe(Function):
