@@ -92,7 +92,8 @@ def saved_bytes(work: Callable[[], object]) -> int:
 def matmul_rate(device: torch.device) -> float:
     """Multiply-adds a second: the better of BLAS and a 1×1 convolution, which is oneDNN's."""
     side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device)
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
     picture = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)
     ways = [lambda: matrix @ matrix, lambda: torch.conv2d(picture, matrix[:, :, None, None])]
     best = min(seconds(waiting(way, device), 5) for way in ways)
@@ -124,12 +125,16 @@ def _search_step(of: Setup, size: str, order: int, rate: float) -> None:
     wiring = Wiring(ours.model, train[:1])
     # Convolutions of a forward pass's size: 3 for the weights, then 2 or 12 for α.
     work = wiring.cost(wiring.dense()).multi_adds * (5 if order == 1 else 15)
-    kept, plain_kept = saved_bytes(ours.advance), saved_bytes(baseline)
+    unreplayed = searcher(of, order=order, cuda_graphs=False)
+    kept, plain_kept = saved_bytes(unreplayed.advance), saved_bytes(baseline)
     print(
-        f"Search step, {size}, order {order}: {step * 1000:.0f} ms, {timing.speed_up:.2f} times as"
+        f"Search step, {size}, order {order}: {step * 1000:.1f} ms, {timing.speed_up:.2f} times as"
         f" fast; {work / step / rate:.0%} of the matrix rate; keeps {kept / 1e6:.0f} MB of"
         f" {plain_kept / 1e6:.0f} MB ({kept / plain_kept:.0%})"
     )
+    if of.device.type == "cuda":
+        timing = side_by_side(waiting(unreplayed.advance, of.device), waiting(baseline, of.device))
+        print(f"  With no CUDA graph: {timing.speed_up:.2f} times as fast")
 
 
 def derived(device: str) -> None:
@@ -156,7 +161,7 @@ def derived(device: str) -> None:
         image = torch.rand(1, 3, 360, 640, device=of.device).half()
         timings["half"] = side_by_side(*(torch_runner(m.half(), (image,)) for m in (small, dense)))
     for name, timing in timings.items():
-        print(f"720p, {name}: {timing.seconds * 1000:.0f} ms, {timing.speed_up:.2f} times as fast")
+        print(f"720p, {name}: {timing.seconds * 1000:.1f} ms, {timing.speed_up:.2f} times as fast")
 
 
 def data(device: str) -> None:
@@ -198,12 +203,13 @@ def schedule(device: str) -> None:
     """How long the paper preset takes, from a few of its steps."""
     of = setup(device, "preset=paper")
     network = densenas.extract(of.supernet(), of.wiring.dense())
-    retraining = Retraining(network, of.retraining_task, of.config.retrain, device=of.device)
+    settings = of.config.retrain.but(compile=False)
+    retraining = Retraining(network, of.retraining_task, settings, device=of.device)
     for loop in (searcher(of), retraining):
         work = waiting(loop.advance, of.device)
         work()
         hours = seconds(work, 3) / steps_per_call(of.device) * loop.settings.steps / 3600
-        print(f"The paper preset's {loop.stage}, dense and with no early stop: {hours:.0f} h")
+        print(f"The paper preset's {loop.stage}, dense and with no early stop: {hours:.1f} h")
 
 
 if __name__ == "__main__":

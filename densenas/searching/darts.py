@@ -53,17 +53,19 @@ class Search(Loop):
         self.gradient = AlphaGradient(self.stepper)
         self.alpha_optimizer = adam(self.stepper.alphas, lr=settings.alpha_lr, betas=(0.5, 0.999))
         self.optimizers.append(self.alpha_optimizer)
+        self._alpha_step = self.stepper.replayed(self._step_alpha, [self.alpha_optimizer])
         self._states = threshold_states(self.wiring.shares(), threshold)
         self._changed_at: int | None = None
         self._settled_at: int | None = None
 
     def advance(self) -> Tensor:
         batch = self.batch("weights")
+        self.stepper.set_rate(self.rate())
         if self.step >= self.settings.warmup * self.settings.steps and self._settled_at is None:
-            self._step_alpha(batch)
+            self._alpha_step((batch if self.settings.order == 2 else (), self.batch("alpha")))
             if self.step % max(1, self.settings.steps // SETTLE_CHECKS) == 0:
                 self._watch_genotype()
-        return self.stepper(batch, self.rate())
+        return self.stepper.step(batch)
 
     def rate(self) -> float:
         if self._settled_at is None:
@@ -83,11 +85,12 @@ class Search(Loop):
         super().load_state(state)
         self._states, self._changed_at, self._settled_at = state["watch"]
 
-    def _step_alpha(self, weight_batch: Batch) -> None:
+    def _step_alpha(self, batches: tuple[Batch, Batch]) -> None:
+        weight_batch, alpha_batch = batches
         if self.settings.order == 1:
-            grads = self.gradient.first_order(self.batch("alpha"))
+            grads = self.gradient.first_order(alpha_batch)
         else:
-            grads = self.gradient.second_order(weight_batch, self.batch("alpha"), self.rate())
+            grads = self.gradient.second_order(weight_batch, alpha_batch, self.stepper.rate)
         for alpha, grad in zip(self.stepper.alphas, grads, strict=True):
             alpha.grad = grad.contiguous()
         self.alpha_optimizer.step()

@@ -1,7 +1,7 @@
 """Settings of the super-resolution task."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -38,12 +38,18 @@ class DataSettings(Settings):
     generated: float = Field(default=0.0, ge=0, le=1)
     """The share of training patches that come from generated dead-leaves images."""
 
+    zooms: tuple[Annotated[float, Field(ge=0.1, lt=1)], ...] = Field(default=(), max_length=16)
+    """Also train on the images reduced to these shares of their sides."""
+
+    recolour: float = Field(default=0.0, ge=0, le=1)
+    """The share of training patches whose channels are shuffled, half of them as negatives."""
+
     cache: Path | None = None
     """Where decoded images are kept. Without it: $DENSENAS_CACHE, or the user's cache folder."""
 
-    @field_validator("train", mode="before")
+    @field_validator("train", "zooms", mode="before")
     @classmethod
-    def _one_folder_will_do(cls, value: Any) -> Any:
+    def _one_will_do(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else (value,)
 
     @model_validator(mode="after")

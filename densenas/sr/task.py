@@ -19,6 +19,7 @@ from densenas.sr.pairs import Pair
 from densenas.sr.patches import Patches
 from densenas.sr.settings import DataSettings, LossSettings
 from densenas.sr.tiling import Enlarger
+from densenas.sr.zooms import with_zooms
 from densenas.training.task import BaseTask, Batch, Part
 
 # Validation is frequent, so it scores central crops. Sizes are those of the model's output.
@@ -45,6 +46,7 @@ class SuperResolution(BaseTask):
 
     metric = "psnr"
     higher_is_better = True
+    replayable = True
 
     notes: list[str]
     """What the user should be told about the images."""
@@ -73,14 +75,18 @@ class SuperResolution(BaseTask):
         self._images = images = Dataset(data, reduction, side, cache)
         leaves = dead_leaves(side * reduction) if data.generated else []
         generated = cache.pairs(leaves[0].stamp(), leaves, reduction) if leaves else []
-        self._training = images.weights + images.alpha
+        weights, alpha = (
+            with_zooms(part, data.zooms, reduction, side, cache)
+            for part in (images.weights, images.alpha)
+        )
+        varied = generated, data.generated, data.recolour
         self._patches = {
-            "weights": Patches(images.weights, reduction, side, generated, data.generated),
-            "alpha": Patches(images.alpha, reduction, side),
-            "all": Patches(self._training, reduction, side, generated, data.generated),
+            "weights": Patches(weights, reduction, side, *varied),
+            "alpha": Patches(alpha, reduction, side),
+            "all": Patches(weights + alpha, reduction, side, *varied),
         }
         self._crops = [self._centre(pair) for pair in images.validation[:_MOST_VALIDATED]]
-        self.trained_on = sorted({pair.digest for pair in self._training})
+        self.trained_on = sorted({pair.digest for pair in images.weights + images.alpha})
         self.validated_on = {pair.digest: pair.name for pair in images.validation}
         self.notes = images.notes
         if len(images.validation) > _MOST_VALIDATED:
@@ -89,10 +95,15 @@ class SuperResolution(BaseTask):
             )
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
-        stream = get_args(Part).index(part)
-        for number in count(start):
-            random = np.random.default_rng([stream, number, seed % 2**64])
-            yield self._patches[part].draw(self.data.batch, random)
+        return self._drawn(torch.device("cpu"), part, seed, start)
+
+    def batches_for(
+        self, device: torch.device, part: Part, seed: int, start: int = 0
+    ) -> Iterator[Batch]:
+        # A subclass's own batches must not be passed over.
+        if device.type == "cuda" and type(self).batches is SuperResolution.batches:
+            return self._drawn(device, part, seed, start)
+        return self.batches(part, seed, start)
 
     def inputs(self, batch: Batch) -> tuple[Tensor]:
         return (batch[0],)
@@ -122,6 +133,12 @@ class SuperResolution(BaseTask):
     def describe(self) -> str:
         held = len(self.validated_on)
         return f"{len(self.trained_on)} training and {held} validation image{'s' * (held != 1)}"
+
+    def _drawn(self, device: torch.device, part: Part, seed: int, start: int) -> Iterator[Batch]:
+        stream = get_args(Part).index(part)
+        for number in count(start):
+            random = np.random.default_rng([stream, number, seed % 2**64])
+            yield self._patches[part].draw(self.data.batch, random, device)
 
     def _reduction(self) -> int:
         """How many times smaller than the images the model's inputs are."""

@@ -92,14 +92,15 @@ class Loop:
 
     def advance(self) -> Tensor:
         """One step's work. Returns the training loss."""
-        return self.stepper(self.batch(self.part), self.rate())
+        self.stepper.set_rate(self.rate())
+        return self.stepper.step(self.batch(self.part))
 
     def rate(self) -> float:
         return self.settings.rate(self.step)
 
     def batch(self, part: Part) -> Batch:
         if part not in self._streams:
-            self._streams[part] = self.task.batches(part, self.seed, self.step)
+            self._streams[part] = self.task.batches_for(self.device, part, self.seed, self.step)
         return next(self._streams[part])
 
     def validated(self, record: dict[str, Any]) -> None:

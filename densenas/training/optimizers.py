@@ -30,9 +30,13 @@ def restore(optimizer: Optimizer, state: dict[int, Any]) -> None:
         own |= {name: laid_out_like(weight, tensor) for name, tensor in own.items()}
 
 
+def hidden_matrices(weights: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    return [weight for weight in weights if weight.ndim > 1][1:-1]
+
+
 def make_optimizers(name: OptimizerName, weights: Sequence[nn.Parameter]) -> list[Optimizer]:
     """Muon takes the hidden layers' matrices. The first, the last and all vectors go to Adam."""
-    hidden = [weight for weight in weights if weight.ndim > 1][1:-1] if name == "muon" else []
+    hidden = hidden_matrices(weights) if name == "muon" else []
     rest = [weight for weight in weights if not any(weight is other for other in hidden)]
     return [adam(rest), Muon(hidden)] if hidden else [adam(rest)]
 
@@ -54,28 +58,34 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_side: dict[int, list[Tensor]] = defaultdict(list)
+            by_side: dict[int, dict[torch.Size, list[Tensor]]] = defaultdict(dict)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    by_side[min(len(weight), weight[0].numel())].append(weight)
-            for weights in by_side.values():
-                self._update(weights, group["lr"], group["momentum"])
+                    side = min(len(weight), weight.numel() // len(weight))
+                    by_side[side].setdefault(weight.shape, []).append(weight)
+            for by_shape in by_side.values():
+                self._update(list(by_shape.values()), group["lr"], group["momentum"])
 
-    def _update(self, weights: list[Tensor], lr: float, momentum: float) -> None:
-        matrices = []
+    def _update(self, alike: list[list[Tensor]], lr: float | Tensor, momentum: float) -> None:
+        """`alike` holds lists of weights of one shape, all with the same shorter side."""
+        stacks = [self._directions(weights, momentum) for weights in alike]
+        whitening = _inverse_roots(torch.cat([stack @ stack.mT for stack in stacks]))
+        whitening = (whitening * (-STEP_NORM * lr)).split([len(stack) for stack in stacks])
+        for weights, stack, whiten in zip(alike, stacks, whitening, strict=True):
+            updates = whiten @ stack
+            updates = updates if updates.shape[1] == len(weights[0]) else updates.mT.contiguous()
+            torch._foreach_add_(weights, updates.view(-1, *weights[0].shape).unbind())
+
+    def _directions(self, weights: list[Tensor], momentum: float) -> Tensor:
+        """A stack of matrices that are at least as wide as they are high."""
         for weight in weights:
-            assert weight.grad is not None
-            state = self.state[weight]
-            if not state:
-                state["momentum"] = torch.zeros_like(weight)
-            average = state["momentum"].lerp_(weight.grad, 1 - momentum)
-            matrix = weight.grad.lerp(average, momentum).flatten(1)
-            matrices.append(matrix.T if len(matrix) > matrix.shape[1] else matrix)
-        whitening = _inverse_roots(torch.stack([matrix @ matrix.T for matrix in matrices]))
-        for weight, matrix, whiten in zip(weights, matrices, whitening, strict=True):
-            update = whiten @ matrix
-            update = update if len(update) == len(weight) else update.T
-            weight.add_(update.reshape(weight.shape), alpha=-lr * STEP_NORM)
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        averages = [self.state[weight]["momentum"] for weight in weights]
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        torch._foreach_lerp_(averages, grads, 1 - momentum)
+        stack = torch.stack(torch._foreach_lerp(grads, averages, momentum)).flatten(2)
+        return stack.mT if stack.shape[1] > stack.shape[2] else stack
 
 
 def _inverse_roots(grams: Tensor) -> Tensor:

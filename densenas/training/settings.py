@@ -20,11 +20,15 @@ class TrainSettings(Settings):
     final_lr: Annotated[float, Field(ge=0)] = 0.0
     lr_ramp: Share = 0.03
     """The share of the steps over which the rate rises from zero."""
+    weight_decay: Annotated[float, Field(ge=0, le=10)] = 0.0
+    """Each step shrinks the hidden layers' matrices by this times the rate."""
     validations: Annotated[int, Field(ge=1, le=10_000)] = 10
     precision: Literal["auto", "full", "bfloat16"] = "auto"
     """`auto` mixes in bfloat16 on a CUDA device that has it."""
     compile: bool | Literal["auto"] = "auto"
     """`auto` compiles on a CUDA device, for trainings long enough to repay it."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay each step as a CUDA graph. `auto` does so where no code of the user's is in it."""
 
     def rate(self, step: int) -> float:
         ramp = min(1.0, (step + 1) / max(1.0, self.lr_ramp * self.steps))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
@@ -13,7 +14,8 @@ from densenas.space.cost import placed_like
 from densenas.space.junction import searched_junctions
 from densenas.training import ranks
 from densenas.training.devices import Layout
-from densenas.training.optimizers import laid_out_like, make_optimizers
+from densenas.training.optimizers import hidden_matrices, laid_out_like, make_optimizers
+from densenas.training.replay import Replay, surely_repeats
 from densenas.training.settings import TrainSettings
 from densenas.training.task import BaseTask, Batch
 
@@ -42,13 +44,32 @@ class Stepper:
         self._mixed = settings.precision == "bfloat16" or (
             settings.precision == "auto" and cuda and torch.cuda.is_bf16_supported(False)
         )
+        self._decay = settings.weight_decay
+        self._decaying = hidden_matrices(list(self.weights.values())) if self._decay else []
+        graphs = settings.cuda_graphs
+        self._replays = cuda and ranks.world_size() == 1 and bool(graphs)
+        self._replays &= graphs != "auto" or surely_repeats(model, task)
+        self.rate: float | Tensor = torch.zeros((), device=self.device) if self._replays else 0.0
+        """The weights' rate. A replay reads it from the device."""
         worth_compiling = cuda and settings.steps >= COMPILE_FROM_STEPS and find_spec("triton")
         self._compiles = bool(worth_compiling if settings.compile == "auto" else settings.compile)
         self._forward = self.compiled(model)
+        self.step = self.replayed(self._step, self.optimizers)
+        """Takes a step on a batch, and returns the loss without waiting for the device."""
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        # Small convolutions are bound by launches, which this mode's CUDA graphs remove.
-        return torch.compile(function, mode="reduce-overhead") if self._compiles else function
+        return torch.compile(function, dynamic=False) if self._compiles else function
+
+    def replayed(
+        self, step: Callable[[Batch], Any], optimizers: Sequence[Optimizer]
+    ) -> Callable[[Batch], Any]:
+        if not self._replays:
+            return step
+        replay = Replay(step, optimizers)
+        return lambda batch: replay(placed_like(self.model, batch))
+
+    def set_rate(self, rate: float) -> None:
+        self.rate = self.rate.fill_(rate) if isinstance(self.rate, Tensor) else rate
 
     def loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
         """This rank's part of the loss: the mean over ranks is the loss of `batch`."""
@@ -65,15 +86,17 @@ class Stepper:
         """The user's loss gets full precision and the usual layout."""
         return (output.to(self.dtype) if output.is_floating_point() else output).contiguous()
 
-    def __call__(self, batch: Batch, rate: float) -> Tensor:
-        """Takes a step, and returns the loss without waiting for the device."""
+    def _step(self, batch: Batch) -> Tensor:
         weights = list(self.weights.values())
         loss = self.loss(self._forward, batch)
         *grads, mean_loss = ranks.mean([*gradients(loss, weights), loss.detach()])
         for weight, grad in zip(weights, grads, strict=True):
             weight.grad = laid_out_like(weight, grad)
+        if self._decaying:
+            with torch.no_grad():
+                torch._foreach_mul_(self._decaying, 1 - self.rate * self._decay)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = rate
+            optimizer.param_groups[0]["lr"] = self.rate
             optimizer.step()
             optimizer.zero_grad()
         return mean_loss

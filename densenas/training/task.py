@@ -25,6 +25,9 @@ class BaseTask(ABC):
 
     higher_is_better: bool
 
+    replayable = False
+    """Whether `inputs` and `loss` do the same tensor operations on every batch."""
+
     @abstractmethod
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
         """Endless batches, from number `start` on.
@@ -51,6 +54,12 @@ class BaseTask(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it is kept."""
+
+    def batches_for(
+        self, device: torch.device, part: Part, seed: int, start: int = 0
+    ) -> Iterator[Batch]:
+        """The same as `batches`, for a task that can prepare them on the device."""
+        return self.batches(part, seed, start)
 
     def representative_batches(self, seed: int) -> Iterator[Batch]:
         """Training batches of which the first few already stand for all."""

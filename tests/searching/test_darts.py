@@ -68,7 +68,8 @@ def test_a_step_of_alpha_leaves_weights_and_statistics_alone(order):
     model, task = Tabular(), tabular_task()
     loop = Search(model, task, SearchSettings(order=order), device="cpu")
     before = copy.deepcopy(model.state_dict())
-    loop._step_alpha(next(task.batches("weights", 0)))
+    loop.stepper.set_rate(0.1)
+    loop._step_alpha((next(task.batches("weights", 0)), next(task.batches("alpha", 0))))
     moved = {key for key, value in model.state_dict().items() if not value.equal(before[key])}
     assert moved == {"second.alpha", "last.alpha"}
 

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from itertools import islice
+from itertools import islice, permutations
 
 import numpy as np
 import pytest
@@ -59,6 +59,36 @@ def test_patches_come_from_every_place_in_all_eight_symmetries():
     }
     drawn, _ = Patches([pair_of("", pixels, 1)], 1, 2).draw(600, np.random.default_rng(0))
     assert {patch.tobytes() for patch in levels(drawn)} == turned
+
+
+def test_recolouring_gives_both_patches_one_of_twelve_looks():
+    colour = (10, 20, 30)
+    patches = Patches([pair_of("", np.full((8, 8, 3), colour, np.uint8), 2)], 2, 4, recolour=0.6)
+    small, large = (levels(x)[:, 0, 0] for x in patches.draw(900, np.random.default_rng(0)))
+    assert np.array_equal(small, large)
+    assert set(map(tuple, small.tolist())) == {
+        *permutations(colour),
+        *permutations((245, 235, 225)),
+    }
+    assert (small == colour).all(1).mean() == pytest.approx(0.4 + 0.6 / 12, abs=0.05)
+
+
+def test_zooms_add_the_reduced_images_that_hold_a_patch(album, photo):
+    data = DataSettings(train=album(range(2)), val=album([7], "val"), batch=300, patch=15)
+    task = SuperResolution(2, data.but(zooms=[0.5, 0.25]))
+    halves = [reduce(photo(seed), 2) for seed in range(2)]
+    crops = {half[y : y + 30, x : x + 30].sum() for half in halves for y in (0, 2) for x in (0, 2)}
+    drawn = levels(next(task.batches("all", 0))[1])
+    assert np.mean([patch.sum() in crops for patch in drawn]) == pytest.approx(0.5, abs=0.1)
+    assert task.trained_on == SuperResolution(2, data).trained_on
+
+
+def test_zooms_are_refused_where_they_would_replace_the_users_small_images(tmp_path, photo, save):
+    for seed in range(3):
+        save(tmp_path / "hr" / f"{seed}.png", photo(seed))
+        save(tmp_path / "lr" / f"{seed}.png", photo(seed)[::2, ::2])
+    with pytest.raises(DenseNASError, match="bring their own"):
+        SuperResolution(2, DataSettings(train=tmp_path, patch=8, zooms=0.8))
 
 
 def test_the_patch_can_be_measured_on_the_large_image(album):

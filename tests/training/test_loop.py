@@ -12,6 +12,7 @@ from densenas.searching.darts import Search, SearchSettings
 from densenas.training import loop
 from densenas.training.devices import pick_device
 from densenas.training.optimizers import STEP_NORM, Muon
+from densenas.training.replay import surely_repeats
 from densenas.training.retraining import Retraining
 from densenas.training.settings import TrainSettings
 from densenas.training.tensor_files import load_checkpoint
@@ -82,23 +83,53 @@ def test_the_rate_ramps_up_and_follows_a_cosine():
         schedule.step()
 
 
-@pytest.mark.parametrize("shape", [(6, 4, 3, 3), (20, 5)])
-def test_muon_agrees_with_pytorchs(shape):
-    ours = nn.Parameter(torch.zeros(shape))
-    theirs = nn.Parameter(torch.zeros(shape).flatten(1))
+def test_muon_agrees_with_pytorchs():
+    shapes = [(6, 4, 3, 3), (20, 6), (6, 4, 3, 3), (6, 9), (20, 5), (20, 6)]
+    ours = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    theirs = [nn.Parameter(torch.zeros(shape).flatten(1)) for shape in shapes]
     options = {"lr": 0.1, "momentum": 0.9}
-    reference = torch.optim.Muon(
-        [theirs], **options, weight_decay=0, adjust_lr_fn="match_rms_adamw"
-    )
-    muon = Muon([ours], **options)
+    reference = torch.optim.Muon(theirs, **options, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    muon = Muon(ours, **options)
     for _ in range(3):
-        ours.grad = torch.randn(shape)
-        theirs.grad = ours.grad.flatten(1).clone()
+        for kernel, matrix in zip(ours, theirs, strict=True):
+            kernel.grad = torch.randn_like(kernel)
+            matrix.grad = kernel.grad.flatten(1).clone()
         muon.step()
         reference.step()
-    # PyTorch's scales by the fan-in, and works in bfloat16.
-    expected = theirs * STEP_NORM / (0.2 * max(theirs.shape) ** 0.5)
-    assert (ours.flatten(1) - expected).norm() < 0.03 * expected.norm()
+    for kernel, matrix in zip(ours, theirs, strict=True):
+        # PyTorch's scales by the fan-in, and works in bfloat16.
+        expected = matrix * STEP_NORM / (0.2 * max(matrix.shape) ** 0.5)
+        assert (kernel.flatten(1) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_weight_decay_is_adamws_on_the_hidden_matrices():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))).double()
+    theirs, x = copy.deepcopy(model), torch.randn(8, 2).double()
+    task = densenas.Task([(x, x)], [(x, x)], nn.functional.mse_loss)
+    settings = TrainSettings(steps=5, lr=0.1, weight_decay=0.5)
+    ours = Retraining(model, task, settings, device="cpu")
+    rest = [p for p in theirs.parameters() if p is not theirs[1].weight]
+    groups = [{"params": [theirs[1].weight]}, {"params": rest, "weight_decay": 0}]
+    adamw = torch.optim.AdamW(groups, settings.rate(0), weight_decay=0.5)
+    for _ in range(3):
+        ours.advance()
+        adamw.zero_grad()
+        nn.functional.mse_loss(theirs(x), x).backward()
+        adamw.step()
+    torch.testing.assert_close(model.state_dict(), theirs.state_dict())
+
+
+def test_only_a_step_with_none_of_the_users_code_surely_repeats():
+    class Annealed(densenas.SuperResolution):
+        pass
+
+    images, hooked = densenas.SuperResolution(), small_asdcn()
+    hooked.head.register_forward_hook(lambda *_: None)
+    assert surely_repeats(small_asdcn(), images)
+    assert not surely_repeats(small_asdcn(), upscaling_task())
+    assert not surely_repeats(small_asdcn(), Annealed())
+    assert not surely_repeats(nn.Sequential(Tabular()), images)
+    assert not surely_repeats(hooked, images)
 
 
 def test_frozen_weights_stay_and_the_callers_random_state_too():
