@@ -1,6 +1,7 @@
 """Pictures of a genotype's blocks."""
 
 import math
+import re
 from os import PathLike
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from densenas.viz.blocks import find_block, group_junctions, title
 from densenas.viz.diagram import diagrams
 from densenas.viz.formats import picture_format
 from densenas.viz.page import Page, draw_page
-from densenas.viz.render import render
+from densenas.viz.render import render, render_all
 
 FORMATS = ("svg", "png", "pdf", "dot")
 DPI = 192
@@ -57,6 +58,15 @@ def overview_svg(genotype: Genotype) -> str:
     """All blocks as an `<svg>` element, to stand inside a notebook or a page."""
     document = _encode(_page(genotype, None), "svg").decode()
     return document[document.index("<svg") :]
+
+
+def each_and_all(genotype: Genotype) -> tuple[list[bytes], bytes]:
+    """An SVG of each block, and one PDF of them all."""
+    drawn = diagrams(genotype, group_junctions(genotype))
+    each = [(draw_page([diagram]).dot, "svg") for diagram in drawn]
+    *blocks, whole = render_all([*each, (draw_page(drawn).dot, "pdf")])
+    # Undated, so that the same graph gives the same bytes. Spaces keep the PDF's offsets right.
+    return blocks, re.sub(rb"/CreationDate \(.*?\)", lambda date: b" " * len(date[0]), whole)
 
 
 def _page(genotype: Genotype, block: str | int | None) -> Page:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,10 +13,11 @@ from densenas.errors import DenseNASError
 
 _PROGRAM = """
 import sys, pygraphviz
-source, target, format, dpi = sys.argv[1:]
-graph = pygraphviz.AGraph(source)
-graph.graph_attr["dpi"] = dpi
-open(target, "wb").write(graph.draw(format=format, prog="nop2"))
+folder, dpi, *formats = sys.argv[1:]
+for number, format in enumerate(formats):
+    graph = pygraphviz.AGraph(f"{folder}/{number}.dot")
+    graph.graph_attr["dpi"] = dpi
+    open(f"{folder}/{number}", "wb").write(graph.draw(format=format, prog="nop2"))
 """
 
 _FONTS = """<fontconfig>
@@ -27,21 +29,26 @@ _FONTS = """<fontconfig>
 
 
 def render(dot: str, format: str, dpi: float = 72) -> bytes:
-    """Renders in a child process, since fontconfig reads its settings from the environment,
-    once, and it and Graphviz write their warnings straight to standard error."""
+    return render_all([(dot, format)], dpi)[0]
+
+
+def render_all(pictures: Sequence[tuple[str, str]], dpi: float = 72) -> list[bytes]:
+    """Each DOT text in its format. Renders in a child process, since fontconfig reads its settings
+    from the environment, once, and it and Graphviz write warnings straight to standard error."""
     with TemporaryDirectory() as folder:
-        source, target, fonts = (Path(folder, name) for name in ("dot", "picture", "fonts.conf"))
-        source.write_text(dot, encoding="utf-8")
+        for number, (dot, _) in enumerate(pictures):
+            Path(folder, f"{number}.dot").write_text(dot, encoding="utf-8")
+        fonts, formats = Path(folder, "fonts.conf"), [format for _, format in pictures]
         fonts.write_text(_font_settings(), encoding="utf-8")
         child = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM, source, target, format, f"{dpi:.0f}"],
+            [sys.executable, "-P", "-c", _PROGRAM, folder, f"{dpi:.0f}", *formats],
             env={**os.environ, "FONTCONFIG_FILE": str(fonts)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
         if child.returncode:
             raise _failure(child.stderr.decode(errors="replace"), child.returncode)
-        return target.read_bytes()
+        return [Path(folder, str(number)).read_bytes() for number in range(len(pictures))]
 
 
 def _font_settings() -> str:

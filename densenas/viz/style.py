@@ -8,6 +8,8 @@ PAPER = "#fafbfd"
 # Dark against light, so that the two stay apart in greyscale and for the colour-blind.
 BLUE = "#1f4e9e"
 ORANGE = "#e8890c"
+OTHERS = (ORANGE, "#2a9d8f", "#a05195", "#c2453b")
+"""For further lines of one chart."""
 
 FONT = "Helvetica"
 BOLD = "Helvetica-Bold"
