@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import shipped, training, tuning, using
+from densenas.cli import reporting, shipped, training, tuning, using
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -24,6 +24,7 @@ for command in (
     using.evaluate,
     using.upscale,
     using.plot,
+    reporting.report,
     using.export,
     using.info,
     using.spaces,

@@ -95,6 +95,8 @@ def show_run(summary: Summary) -> None:
     say(f"Genotype: {summary.run / derived.name / 'genotype.json'}")
     if (picture := summary.run / derived.name / "blocks.png").exists():
         say(f"Picture:  {picture}")
+    if summary.report:
+        say(f"Report:   {summary.report}")
 
 
 def show_front(front: Front, run: Path | None) -> None:

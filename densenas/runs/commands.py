@@ -9,6 +9,7 @@ from densenas.runs.config import Request
 from densenas.runs.fine_tuning import fine_tunes, fine_tuning_setup
 from densenas.runs.front import Front, front
 from densenas.runs.opening import opened, refuse_changes, run_meant, setup_for
+from densenas.runs.reporting.report import report_after_run
 from densenas.runs.results import Derived, Trained, size_of
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
@@ -39,6 +40,7 @@ class Summary:
     bicubic: dict[str, float] | None = None
     """On the validation images."""
     tests: list[Row] = field(default_factory=list)
+    report: Path | None = None
 
 
 def search(path: Path | None, request: Request, session: Session) -> Summary:
@@ -59,6 +61,9 @@ def run(path: Path | None, request: Request, session: Session, tests: Sequence[P
             names = ["bicubic", str(folder.path / summary.retrained.model)]
             upscalers = open_upscalers(names, None, setup.config.space["name"], setup.device)
             summary.tests = [score(upscaler, images) for images in sets for upscaler in upscalers]
+        if ranks.rank() == 0:
+            model = summary.retrained.model
+            summary.report = report_after_run(folder.path, setup, model, sets, summary.tests)
         return summary
 
 

@@ -1,0 +1,102 @@
+"""The page's command, as a real shell reads it, makes the same model again."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from densenas.runs import commands
+from densenas.runs.reporting.contents import Contents
+from densenas.runs.reporting.flags import discreet, rule_settings
+from densenas.runs.reporting.materials import gather
+from densenas.runs.reporting.repeat import repeat
+from densenas.runs.run_folder import RunFolder
+from densenas.runs.session import Session
+from densenas.runs.stages import derivation
+from densenas.searching.rule import Rule
+
+from commands import TINY, write_pictures
+
+PHOTOS = 'it\'s $(touch x) "my" `photos`; ☃'
+SMALL = (*TINY, "--data", PHOTOS, "--set", "space.layers=2", "--set", "space.channels=4")
+TABULAR = ("--space", "toys:Tabular", "--task", "toys:tabular_task")
+HISTORIES = {
+    "one go": [("run", *SMALL, "--budget", "80%", "--no-repair", "--seed", 3, "--order", 2)],
+    "another threshold and scale": [
+        ("search", *SMALL, "--budget", "80%", "--cost", "multi-adds"),
+        ("derive", "--threshold", 0.49),
+        ("retrain", "--scale", 3, "--seed", 1, "--from-scratch", "--set", "retrain.lr=1e-5"),
+    ],
+    "a genotype": [("search", *SMALL), ("retrain", "--genotype", "dense", "--steps", 2)],
+    "no search": [("retrain", "--space", "asdcb", "--genotype", "dense", *SMALL)],
+    "own code": [("search", *TABULAR, *TINY), ("derive", *TABULAR, "--budget", "70%")],
+}
+
+
+@pytest.fixture(autouse=True)
+def _photos_and_no_pictures(densenas, monkeypatch):
+    write_pictures(Path(PHOTOS))
+    monkeypatch.setattr(commands, "report_after_run", lambda *_: None)
+    monkeypatch.setattr(derivation, "plot", lambda *_: None)
+
+
+def repeated(densenas, run):
+    """The run that the command makes. The shell only prints the words that densenas would get."""
+    contents = Contents(Path(run))
+    script = repeat(contents, gather(contents, {}, Session(), None)).script
+    printer = 'densenas() { printf "%s\\0" "$@"; echo; }\n'
+    lines = subprocess.run(["sh", "-ec", printer + script], capture_output=True, check=True).stdout
+    for line in lines.decode().splitlines():
+        result = densenas(*line.split("\0")[:-1])
+        assert result.status == 0, (script, result.err)
+    (made,) = Path("runs").iterdir()
+    return made
+
+
+def weights(run):
+    return RunFolder(Path(run)).current_model().read_bytes()
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_the_model_is_the_same_bit_for_bit(densenas, history):
+    for command in HISTORIES[history]:
+        assert densenas(*command, "--run", "first").status == 0
+    assert weights(repeated(densenas, "first")) == weights("first")
+    assert not Path("x").exists()
+
+
+def test_a_fine_tuning_is_repeated(densenas, run):
+    model = run.rename("earlier")
+    options = (*TINY, "--data", PHOTOS, "--scale", 3, "--run", "first")
+    assert densenas("retrain", "--model", model, *options).status == 0
+    assert weights(repeated(densenas, "first")) == weights("first")
+
+
+def test_a_comparison_is_repeated(densenas):
+    densenas("compare", *TABULAR, *TINY, "--budget", "70%", "--seeds", 1, "--run", "first")
+    densenas("retrain", *TABULAR, "--steps", 2, "--run", "first")
+    runs = Path("first"), repeated(densenas, "first")
+    ours, theirs = (json.loads(next(run.glob("compare/*.json")).read_text()) for run in runs)
+    assert ours["contenders"] == theirs["contenders"]
+    assert weights(runs[0]) == weights(runs[1])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Rule(threshold=1e-5, repair=False),
+        Rule(budget="200K", cost="multi-adds"),
+        Rule(budget="12.5%"),
+        Rule(budget="0.5ms", cost="latency", runtime="onnx", input_size="64x36", repair=False),
+    ],
+    ids=str,
+)
+def test_a_rule_is_read_from_the_name_of_its_folder(rule):
+    assert rule_settings(rule.name) == {f"derive.{k}": v for k, v in rule.model_dump().items()}
+
+
+def test_paths_say_little_of_the_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/alice")
+    paths = [tmp_path / "photos", "/home/alice/data/photos", "/mnt/photos"]
+    assert list(map(discreet, paths)) == ["photos", "~/data/photos", "/mnt/photos"]
