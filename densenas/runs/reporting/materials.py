@@ -86,6 +86,6 @@ def _setup_again(contents: Contents, code: Mapping[str, str], session: Session) 
         return (
             setup if not contents.is_of_images or task.fingerprint() == identity["data"] else None
         )
-    except (DenseNASError, OSError) as error:  # A user's task opens its own files.
+    except Exception as error:  # A user's task misses its data in its own way.
         session.note(str(error))
         return None

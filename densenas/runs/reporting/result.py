@@ -128,6 +128,9 @@ def _warnings(contents: Contents, materials: Materials, boards: Sequence[Board])
                 f"The training {training.derived.name}/{training.name} is unfinished: it last "
                 f"validated at step {step:,} of {training.identity['retrain.steps']:,}."
             )
+    done = contents.training and contents.training.result
+    if done and done.steps and done.metrics == done.metrics_at_start:
+        yield "Training did not improve on the weights that it began with."
     for board in boards:
         if board.seen:
             yield f"The score on {board.samples} is too high: the model trained on {board.seen}."
