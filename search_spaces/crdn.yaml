@@ -1,8 +1,7 @@
 smoke:
   space: {blocks: 1, units: 2, layers: 3, channels: 8, growth: 4, centre_input: true, zero_start: true}
 
-# α is slower than elsewhere: links soon prefer their input to the RSDBs, and at the usual rate the
-# threshold rule can cut every RSDB away.
+# α is slower than elsewhere: at the usual rate the threshold rule can cut every RSDB away.
 quick:
   space: {blocks: 1, channels: 16, growth: 8, centre_input: true, zero_start: true}
   search: {steps: 1000, alpha_lr: 0.01}

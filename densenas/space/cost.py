@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -30,7 +31,10 @@ class Cost:
 
 def placed_like(model: nn.Module, values: Any) -> Any:
     """`values` with each tensor on the model's device, and floats in its precision."""
-    like = next(model.parameters())
+    held = chain(model.parameters(), model.buffers())
+    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
+    if like is None:
+        return values
 
     def place(tensor: Tensor) -> Tensor:
         if like.is_cuda and tensor.is_cpu:  # so that the copy need not wait

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.space.cost import placed_like
 from densenas.space.tracing import mode, quiet_trial
 
 MAX_REACH = 192
@@ -22,12 +23,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Each layer gets its own mode back afterwards."""
     with mode(model, training=False), torch.no_grad():
         yield
-
-
-def placed_for(model: nn.Module, images: Tensor) -> Tensor:
-    """`images` on the model's device and in its precision."""
-    held = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
-    return images.to(next(held, images))
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -44,7 +39,7 @@ def size_multiple(model: nn.Module, scale: int) -> int:
         side = _ODD_SIDE * multiple
         try:
             with quiet_trial():
-                output = model(placed_for(model, torch.zeros(1, 3, side, side)))
+                output = model(placed_like(model, torch.zeros(1, 3, side, side)))
         except (RuntimeError, AssertionError, ValueError) as error:
             outcomes.append(f"it fails with '{error!s:.200}'")
             continue
@@ -63,7 +58,7 @@ def takes_channels_last(model: nn.Module, multiple: int) -> bool:
     side = _ODD_SIDE * multiple
     try:
         with quiet_trial():
-            model(placed_for(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
+            model(placed_like(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
     except RuntimeError:
         return False
     return True
@@ -83,7 +78,7 @@ def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
         room = -(-distance // grid) * grid
         probe = torch.full((1, 3, 2 * room + grid, 2 * grid), 0.5)
         probe[:, :, room : room + grid] = torch.nan
-        output = model(placed_for(model, probe.transpose(2, axis).contiguous()))
+        output = model(placed_like(model, probe.transpose(2, axis).contiguous()))
         touched = output.transpose(2, axis).isnan().any(dim=(0, 1, 3)).nonzero() // scale
         if len(touched):
             spread = max(room - int(touched.min()), int(touched.max()) + 1 - room - grid)

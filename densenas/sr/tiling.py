@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from densenas.errors import Diverged
+from densenas.space.cost import placed_like
 from densenas.sr.cache import Progress
-from densenas.sr.probing import evaluating, placed_for, reach, size_multiple, takes_channels_last
+from densenas.sr.probing import evaluating, reach, size_multiple, takes_channels_last
 
 _WHOLE_PIXELS = 384**2
 _LUMA = (0.299, 0.587, 0.114)
@@ -71,7 +72,7 @@ class Enlarger:
         white = np.iinfo(pixels.dtype).max
         images = torch.from_numpy(np.divide(pixels, white, dtype=np.float32))[None]
         images = images.expand(-1, -1, -1, 3).contiguous().permute(0, 3, 1, 2)
-        images = self._padded(placed_for(self.model, images))
+        images = self._padded(placed_like(self.model, images))
         output = self.model(images if self.channels_last else images.contiguous())
         colour = output[0].permute(1, 2, 0)[keep].float()
         if not colour.sum().isfinite():

@@ -94,7 +94,8 @@ class Stepper:
             weight.grad = laid_out_like(weight, grad)
         if self._decaying:
             with torch.no_grad():
-                torch._foreach_mul_(self._decaying, 1 - self.rate * self._decay)
+                kept: Any = 1 - self.rate * self._decay
+                torch._foreach_mul_([*self._decaying], kept)
         for optimizer in self.optimizers:
             optimizer.param_groups[0]["lr"] = self.rate
             optimizer.step()
