@@ -175,20 +175,27 @@ def data(device: str) -> None:
                 coarse = np.random.default_rng(number).integers(0, 256, (57, 85, 3), np.uint8)
                 Image.fromarray(coarse).resize((2040, 1356)).save(folder / f"{number}.jpg")
             # A process of its own, so that its memory is that of loading alone.
-            command = [sys.executable, __file__, "--load", scratch]
-            batch, private = map(float, subprocess.check_output(command).split())
+            command = [sys.executable, __file__, "--load", scratch, "--step", str(step)]
+            wait, flat_out, private = map(float, subprocess.check_output(command).split())
             print(
-                f"{count} images of 2040×1356: {batch * 1000:.2f} ms a batch,"
-                f" {batch * 2 / step:.2%} of a step, {private / 1e6:.0f} MB of private memory"
+                f"{count} images of 2040×1356: a step waits {wait * 1000:.2f} ms for its two"
+                f" batches ({wait / step:.2%}); with no steps between, a batch takes"
+                f" {flat_out * 1000:.2f} ms; {private / 1e6:.0f} MB of private memory"
             )
 
 
-def load(scratch: Path) -> None:
+def load(scratch: Path, step: float) -> None:
     settings = DataSettings(train=scratch / "images", cache=scratch / "cache", batch=16, patch=48)
-    batches = densenas.SuperResolution(2, settings).batches("all", 0)
-    elapsed = seconds(lambda: [next(batches)[0].shape for _ in range(2000)])
+    task = densenas.SuperResolution(2, settings)
+    streams = [task.batches_for(torch.device("cpu"), part, 0) for part in ("weights", "alpha")]
+    waits = []
+    for _ in range(21):
+        waits.append(seconds(lambda: [next(stream) for stream in streams]))
+        time.sleep(step)
+    flat_out = seconds(lambda: [next(streams[n % 2])[0].shape for n in range(2000)]) / 2000
     status = Path("/proc/self/status").read_text()  # Linux only
-    print(elapsed / 2000, 1024 * int(status.partition("RssAnon:")[2].split()[0]))
+    private = 1024 * int(status.partition("RssAnon:")[2].split()[0])
+    print(statistics.mean(waits[1:]), flat_out, private)  # nothing is read ahead of the first
 
 
 def compile(device: str) -> None:
@@ -218,9 +225,10 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"Default: all of {', '.join(parts)}.")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--step", type=float, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.load:
-        sys.exit(load(arguments.load))
+        sys.exit(load(arguments.load, arguments.step))
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in arguments.parts or parts:
         parts[name](arguments.device)

@@ -16,6 +16,38 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
+class Crops:
+    """Rows of bytes as they lie in the images, and what is to become of each patch."""
+
+    small: np.ndarray
+    large: np.ndarray
+    symmetries: np.ndarray
+    colours: np.ndarray | None
+    """The order of the three channels, and whether to take the negative."""
+
+    def finished(self, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
+        """N×3×H×W in 0..1, channels last. Made on `device`: a host could not keep up with a GPU."""
+
+        def sent(array: np.ndarray) -> Tensor:
+            tensor = torch.from_numpy(array)
+            return tensor if device == _CPU else tensor.pin_memory().to(device, non_blocking=True)
+
+        symmetries = sent(self.symmetries)
+        colours = None if self.colours is None else sent(self.colours)[:, None]
+
+        def varied(patches: Tensor) -> Tensor:
+            sources = _pixel_sources(patches.shape[1], device).index_select(0, symmetries)
+            pixels = patches.flatten(1, 2)
+            pixels = pixels.gather(1, sources[..., None].expand_as(pixels))
+            if colours is not None:
+                pixels = pixels.gather(2, colours[..., :3].expand_as(pixels))
+                pixels ^= 255 * colours[..., 3:].byte()
+            return pixels.view_as(patches).float().div_(255).permute(0, 3, 1, 2)
+
+        return varied(sent(self.small)), varied(sent(self.large))
+
+
+@dataclass(frozen=True)
 class Patches:
     """Random crops, flipped and turned, with `share` of them taken from `generated`."""
 
@@ -26,33 +58,10 @@ class Patches:
     share: float = 0
     recolour: float = 0
 
-    def draw(
-        self, count: int, random: np.random.Generator, device: torch.device = _CPU
-    ) -> tuple[Tensor, Tensor]:
-        """Small and large patches as N×3×H×W in 0..1, channels last.
-
-        The host only copies rows of bytes. All else is done on `device`, so that a GPU never waits.
-        """
-        draws = random.random((count, 5))
-        looks = np.zeros((count, 5), np.int64)  # symmetry, order of the channels, negative
-        recoloured = random.random(count) < self.recolour
-        looks[:, 0] = draws[:, 4] * 8
-        looks[:, 1:4] = _CHANNEL_ORDERS[recoloured * random.integers(6, size=count)]
-        looks[:, 4] = recoloured * random.integers(2, size=count)
-        pinned = device.type == "cuda"
-        host = [*self._cut(draws, pinned), torch.from_numpy(looks)]
-        small, large, how = (
-            (x.pin_memory() if pinned else x).to(device, non_blocking=pinned) for x in host
-        )
-        return self._varied(small, how), self._varied(large, how)
-
-    def _cut(self, draws: np.ndarray, pinned: bool) -> list[Tensor]:
+    def cut(self, count: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale
-        batches = [
-            torch.empty(len(draws), n, n, 3, dtype=torch.uint8, device=_CPU, pin_memory=pinned)
-            for n in (side, side * k)
-        ]
-        small, large = (batch.numpy() for batch in batches)
+        small, large = (np.empty((count, n, n, 3), np.uint8) for n in (side, side * k))
+        draws = random.random((count, 5))
         for row, (kind, which, down, across, _) in enumerate(draws.tolist()):
             pool = self.generated if kind < self.share else self.pairs
             pair = pool[int(which * len(pool))]
@@ -60,20 +69,19 @@ class Patches:
             left = int(across * (pair.small.shape[1] - side + 1))
             small[row] = pair.small[top : top + side, left : left + side]
             large[row] = pair.large[top * k : (top + side) * k, left * k : (left + side) * k]
-        return batches
+        symmetries = (draws[:, 4] * 8).astype(np.int64)
+        return Crops(small, large, symmetries, self._colours(count, random))
 
-    def _varied(self, patches: Tensor, looks: Tensor) -> Tensor:
-        sources = _symmetries(patches.shape[1], patches.device).index_select(0, looks[:, 0])
-        pixels = patches.flatten(1, 2)
-        pixels = pixels.gather(1, sources[:, :, None].expand_as(pixels))
-        if self.recolour:
-            pixels = pixels.gather(2, looks[:, None, 1:4].expand_as(pixels))
-            pixels = torch.where(looks[:, 4, None, None].bool(), 255 - pixels, pixels)
-        return pixels.view_as(patches).float().div_(255).permute(0, 3, 1, 2)
+    def _colours(self, count: int, random: np.random.Generator) -> np.ndarray | None:
+        if not self.recolour:
+            return None
+        chosen = random.random(count) < self.recolour
+        orders = _CHANNEL_ORDERS[chosen * random.integers(6, size=count)]
+        return np.column_stack([orders, chosen * random.integers(2, size=count)])
 
 
 @cache
-def _symmetries(side: int, device: torch.device) -> Tensor:
+def _pixel_sources(side: int, device: torch.device) -> Tensor:
     """For each of a square's eight symmetries, where each of its pixels comes from."""
     square = torch.arange(side * side, device=device).view(side, side)
     flips = torch.stack([square, square.flip(0), square.flip(1), square.flip(0, 1)])

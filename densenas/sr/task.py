@@ -1,7 +1,10 @@
 """Super-resolution as a task for the engine."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from typing import get_args
 
@@ -16,7 +19,7 @@ from densenas.sr.dataset import Dataset
 from densenas.sr.leaves import dead_leaves
 from densenas.sr.metrics import mean_scores, score, smallest_side
 from densenas.sr.pairs import Pair
-from densenas.sr.patches import Patches
+from densenas.sr.patches import Crops, Patches
 from densenas.sr.settings import DataSettings, LossSettings
 from densenas.sr.tiling import Enlarger
 from densenas.sr.zooms import with_zooms
@@ -26,6 +29,8 @@ from densenas.training.task import BaseTask, Batch, Part
 _VALIDATION_PIXELS = 400_000
 _LARGEST_CROP = 288
 _MOST_VALIDATED = 100
+
+_BATCHES_AHEAD = 4
 
 
 def example_720p(scale: int) -> tuple[Tensor]:
@@ -95,15 +100,16 @@ class SuperResolution(BaseTask):
             )
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
-        return self._drawn(torch.device("cpu"), part, seed, start)
+        return (self._cut(part, seed, number).finished() for number in count(start))
 
     def batches_for(
         self, device: torch.device, part: Part, seed: int, start: int = 0
     ) -> Iterator[Batch]:
-        # A subclass's own batches must not be passed over.
-        if device.type == "cuda" and type(self).batches is SuperResolution.batches:
-            return self._drawn(device, part, seed, start)
-        return self.batches(part, seed, start)
+        if type(self).batches is not SuperResolution.batches:
+            return self.batches(part, seed, start)
+        place = device if device.type == "cuda" else torch.device("cpu")
+        cut = partial(self._cut, part, seed)
+        return (crops.finished(place) for crops in _ahead(cut, start))
 
     def inputs(self, batch: Batch) -> tuple[Tensor]:
         return (batch[0],)
@@ -134,11 +140,9 @@ class SuperResolution(BaseTask):
         held = len(self.validated_on)
         return f"{len(self.trained_on)} training and {held} validation image{'s' * (held != 1)}"
 
-    def _drawn(self, device: torch.device, part: Part, seed: int, start: int) -> Iterator[Batch]:
-        stream = get_args(Part).index(part)
-        for number in count(start):
-            random = np.random.default_rng([stream, number, seed % 2**64])
-            yield self._patches[part].draw(self.data.batch, random, device)
+    def _cut(self, part: Part, seed: int, number: int) -> Crops:
+        random = np.random.default_rng([get_args(Part).index(part), number, seed % 2**64])
+        return self._patches[part].cut(self.data.batch, random)
 
     def _reduction(self) -> int:
         """How many times smaller than the images the model's inputs are."""
@@ -153,3 +157,12 @@ class SuperResolution(BaseTask):
             pair.small[top : top + side, left : left + side],
             pair.large[top * k : (top + side) * k, left * k : (left + side) * k],
         )
+
+
+def _ahead(cut: Callable[[int], Crops], start: int) -> Iterator[Crops]:
+    """Images that are not in memory are read from disk during the steps before."""
+    pool = ThreadPoolExecutor(_BATCHES_AHEAD)  # its threads end when it is collected
+    coming = deque(pool.submit(cut, start + n) for n in range(_BATCHES_AHEAD))
+    for number in count(start + _BATCHES_AHEAD):
+        yield coming.popleft().result()
+        coming.append(pool.submit(cut, number))

@@ -127,10 +127,11 @@ class Loop:
             raise DenseNASError(
                 f"{self._checkpoint} is of another network or other data. Use another checkpoint."
             )
+        stored = type(self.settings)().model_dump() | state["settings"]  # newer keys had defaults
         for key, value in self.state()["settings"].items():
-            if state["settings"].get(key, value) != value:
+            if stored[key] != value:
                 raise DenseNASError(
-                    f"{self._checkpoint} was made with {key} = {state['settings'][key]}, "
+                    f"{self._checkpoint} was made with {key} = {stored[key]}, "
                     f"not {value}. Use that, or another checkpoint."
                 )
         self.step, self.end, self.history = state["step"], state["end"], state["history"]

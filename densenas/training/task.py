@@ -58,7 +58,7 @@ class BaseTask(ABC):
     def batches_for(
         self, device: torch.device, part: Part, seed: int, start: int = 0
     ) -> Iterator[Batch]:
-        """The same as `batches`, for a task that can prepare them on the device."""
+        """The same as `batches`, for training: a task may read ahead, and use the device."""
         return self.batches(part, seed, start)
 
     def representative_batches(self, seed: int) -> Iterator[Batch]:

@@ -32,10 +32,12 @@ def network():
     return nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.BatchNorm2d(12), nn.PixelShuffle(2))
 
 
-@given(st.sampled_from(["weights", "alpha", "all"]), st.integers(-9, 2**70), st.integers(0, 5))
+@given(st.sampled_from(["weights", "alpha", "all"]), st.integers(-9, 2**70), st.integers(0, 12))
 def test_a_batch_depends_on_part_seed_and_number_alone(task, part, seed, number):
     reached = next(islice(task.batches(part, seed), number, None))
     assert all(map(torch.equal, reached, next(task.batches(part, seed, number))))
+    ahead = task.batches_for(torch.device("cpu"), part, seed, number // 2)
+    assert all(map(torch.equal, reached, next(islice(ahead, number - number // 2, None))))
     other_part = "all" if part == "weights" else "weights"
     for other in [(other_part, seed, number), (part, seed + 1, number), (part, seed, number + 1)]:
         assert not torch.equal(reached[0], next(task.batches(*other))[0])
@@ -45,7 +47,7 @@ def test_a_batch_depends_on_part_seed_and_number_alone(task, part, seed, number)
 def test_small_and_large_patches_show_the_same_place(scale, height, width, seed):
     random = np.random.default_rng(seed)
     pair = pair_of("noise", random.integers(40, 216, (height, width, 3), np.uint8), scale)
-    small, large = map(levels, Patches([pair], scale, 10).draw(4, random))
+    small, large = map(levels, Patches([pair], scale, 10).cut(4, random).finished())
     for ours, whole in zip(small, large, strict=True):
         # A turn swaps the two passes of the reduction, and so their rounding.
         assert np.abs(reduce(whole, scale) - ours.astype(int))[2:-2, 2:-2].max() <= 1
@@ -57,14 +59,16 @@ def test_patches_come_from_every_place_in_all_eight_symmetries():
     turned = {
         np.rot90(c, k).tobytes() for crop in crops for c in (crop, crop[::-1]) for k in range(4)
     }
-    drawn, _ = Patches([pair_of("", pixels, 1)], 1, 2).draw(600, np.random.default_rng(0))
+    drawn, _ = Patches([pair_of("", pixels, 1)], 1, 2).cut(600, np.random.default_rng(0)).finished()
     assert {patch.tobytes() for patch in levels(drawn)} == turned
 
 
 def test_recolouring_gives_both_patches_one_of_twelve_looks():
     colour = (10, 20, 30)
     patches = Patches([pair_of("", np.full((8, 8, 3), colour, np.uint8), 2)], 2, 4, recolour=0.6)
-    small, large = (levels(x)[:, 0, 0] for x in patches.draw(900, np.random.default_rng(0)))
+    small, large = (
+        levels(x)[:, 0, 0] for x in patches.cut(900, np.random.default_rng(0)).finished()
+    )
     assert np.array_equal(small, large)
     assert set(map(tuple, small.tolist())) == {
         *permutations(colour),

@@ -15,7 +15,7 @@ from densenas.training.optimizers import STEP_NORM, Muon
 from densenas.training.replay import surely_repeats
 from densenas.training.retraining import Retraining
 from densenas.training.settings import TrainSettings
-from densenas.training.tensor_files import load_checkpoint
+from densenas.training.tensor_files import load_checkpoint, save_checkpoint
 
 from toys import Tabular, assert_same_state, small_asdcn, tabular_task, upscaling_task
 
@@ -48,6 +48,17 @@ def test_a_checkpoint_of_other_settings_is_refused(tmp_path):
     densenas.retrain(Tabular(), tabular_task(), steps=2, checkpoint=tmp_path / "c")
     with pytest.raises(densenas.DenseNASError, match=r"lr = 0\.001, not 0\.01"):
         densenas.retrain(Tabular(), tabular_task(), steps=2, lr=0.01, checkpoint=tmp_path / "c")
+
+
+def test_a_setting_that_a_checkpoint_lacks_had_its_default(tmp_path):
+    options = {"steps": 2, "checkpoint": tmp_path / "c"}
+    densenas.retrain(Tabular(), tabular_task(), **options)
+    state = load_checkpoint(tmp_path / "c")
+    del state["settings"]["weight_decay"]
+    save_checkpoint(tmp_path / "c", state)
+    with pytest.raises(densenas.DenseNASError, match=r"weight_decay = 0\.0, not 0\.1"):
+        densenas.retrain(Tabular(), tabular_task(), weight_decay=0.1, **options)
+    assert densenas.retrain(Tabular(), tabular_task(), **options).steps == 2
 
 
 def test_the_best_weights_are_kept_not_the_last():
