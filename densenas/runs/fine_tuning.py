@@ -33,6 +33,11 @@ def fine_tuning_setup(path: Path | None, request: Request, session: Session) -> 
     _refuse_another_network(start, config, request)
     setup = Setup(config.but(model=start.name), session, start)
     _refuse_idle_settings(setup, request)
+    embedded = config.image_scale is not None and not config.data.train
+    if embedded and not set(start.model.trained_on) <= set(setup.trained_on):
+        session.note(
+            "With no --data this trains on the embedded photographs, not on the model's own images."
+        )
     return setup
 
 

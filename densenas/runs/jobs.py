@@ -40,12 +40,20 @@ def run_job(
         raise
 
 
-def job_folder(parent: Path, stem: str, identity: Mapping[str, Any]) -> Path:
-    """The folder of the training with these settings: a new one, if none has them yet."""
+def job_folder(
+    parent: Path, stem: str, identity: Mapping[str, Any], places: Mapping[str, Any]
+) -> Path:
+    """The folder of the training with these settings: a new one, if none has them yet.
+
+    `places` says where its images are, as far as that is not where the run's are.
+    """
     unfinished = []
     for file in sorted(parent.glob("*/settings.json")):
-        differences = changes(JsonFile(file, "training").content["identity"], identity)
+        stored = JsonFile(file, "training").content
+        differences = changes(stored["identity"], identity)
         if not differences:
+            if stored.get("places", {}) != places:  # The images have moved.
+                _write_settings(file, stored["identity"], places)
             return file.parent
         ended = Trained.find(file.parent) or (file.parent / "failed.txt").exists()
         if not ended and file.parent.name.startswith(stem):
@@ -62,5 +70,9 @@ def job_folder(parent: Path, stem: str, identity: Mapping[str, Any]) -> Path:
         if not (parent / name / "settings.json").exists()
         and not (parent / f"{name}.safetensors").exists()
     )
-    write_json(folder / "settings.json", "training", {"identity": dict(identity)})
+    _write_settings(folder / "settings.json", identity, places)
     return folder
+
+
+def _write_settings(file: Path, identity: Mapping[str, Any], places: Mapping[str, Any]) -> None:
+    write_json(file, "training", {"identity": dict(identity), "places": dict(places)})

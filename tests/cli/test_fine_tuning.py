@@ -142,3 +142,9 @@ def test_ones_own_code_is_named_again(densenas):
 def test_an_upscaler_stays_one_under_ones_own_task(densenas, model, pictures):
     densenas("retrain", "--model", model, "--task", "toys:upscaling_task", "--steps", 2)
     assert densenas("evaluate", "--data", pictures, "--json").json["model"] != "runs/first"
+
+
+def test_it_says_when_it_leaves_the_models_own_images(densenas, run, pictures):
+    note, command = "embedded photographs", ("retrain", "--model", run, *TINY)
+    assert note in densenas(*command).err
+    assert note not in densenas(*command, "--data", pictures).err

@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,12 @@ import pytest
 from PIL import Image
 
 from densenas.runs.reporting import charts, page
+from densenas.runs.reporting.contents import Contents
+from densenas.runs.reporting.materials import gather
+from densenas.runs.session import Session
+from densenas.runs.verdict import Comparison, Entry, contenders
 from densenas.sr.bicubic import reduce
+from densenas.stored import write_json
 from densenas.viz import render
 
 from commands import TINY, snapshot, write_pictures
@@ -96,6 +102,49 @@ def test_another_scale_has_its_own_size_and_no_dense_score(densenas, run, no_cha
     assert f"Parameters {summary['derived']['params']:,}" in first
     assert f"Bicubic {summary['bicubic']['psnr']:.2f}" in first
     assert (run / "report-figures/search.svg").exists()
+
+
+def test_a_later_training_finds_its_own_images(densenas, run, no_charts):
+    def report():
+        return densenas("report", "--json").json["report"]
+
+    others = write_pictures(Path("others"), seed=1)
+    summary = densenas("retrain", "--data", others, "--json").json
+    made = report()
+    assert f"Bicubic {summary['bicubic']['psnr']:.2f}" in words(made) and "crops" in sections(made)
+    assert "retrain --data others --run" in words(made, 'section id="repeat"')
+    file = run / "budget-50pct/retrained-2/settings.json"
+    as_released = {k: v for k, v in json.loads(file.read_text()).items() if k != "places"}
+    file.write_text(json.dumps(as_released))
+    assert "retrain --data IMAGES" in words(report(), 'section id="repeat"')
+    assert densenas("retrain", "--data", others.rename("moved"), "--json").json == summary
+    assert "retrain --data moved" in words(report(), 'section id="repeat"')
+
+
+def test_a_report_uses_the_runs_cache_and_makes_no_training_images(densenas, monkeypatch):
+    monkeypatch.setenv("DENSENAS_CACHE", "usual")
+    options = ("--data", write_pictures(Path("photos")), "--set", "data.cache=mine")
+    densenas("search", *TINY, *options, "--set", "data.zooms=[0.9]", "--run", "r")
+    assert not Path("usual").exists()
+    data = gather(Contents(Path("r")), {}, Session(), None).setup.config.data
+    assert (data.cache, data.zooms) == (Path("mine").absolute(), ())
+    shutil.rmtree("mine")
+    assert gather(Contents(Path("r")), {}, Session(), None).setup.config.data.cache is None
+
+
+def test_a_comparison_is_not_said_to_be_of_this_model(densenas, run, no_charts):
+    entries = {"searched": (30, 31), "dense": (31, 32)}
+    rows = contenders(
+        {name: [Entry(1, 1, score, {}) for score in own] for name, own in entries.items()},
+        higher_is_better=True,
+    )
+    comparison = Comparison("r", "budget 50%", "psnr", ["validation"], [0, 1], rows, {}, "")
+    write_json(run / "compare/budget-50pct-0.json", "comparison", asdict(comparison))
+    densenas("retrain", "--scale", 3)
+    assert (
+        "at the search's scale and on its data, the wirings that this rule finds are on average "
+        "1.00 dB worse than dense (2 seeds"
+    ) in words(densenas("report", "--json").json["report"])
 
 
 def test_fine_tuning_is_set_against_its_start(densenas, run, pictures, no_charts):

@@ -28,6 +28,10 @@ HISTORIES = {
         ("derive", "--threshold", 0.49),
         ("retrain", "--scale", 3, "--seed", 1, "--from-scratch", "--set", "retrain.lr=1e-5"),
     ],
+    "other images": [
+        ("search", *SMALL, "--val", "others"),
+        ("retrain", "--data", "others", "--set", "data.val=null"),
+    ],
     "a genotype": [("search", *SMALL), ("retrain", "--genotype", "dense", "--steps", 2)],
     "no search": [("retrain", "--space", "asdcb", "--genotype", "dense", *SMALL)],
     "own code": [("search", *TABULAR, *TINY), ("derive", *TABULAR, "--budget", "70%")],
@@ -37,6 +41,7 @@ HISTORIES = {
 @pytest.fixture(autouse=True)
 def _photos_and_no_pictures(densenas, monkeypatch):
     write_pictures(Path(PHOTOS))
+    write_pictures(Path("others"), seed=1)
     monkeypatch.setattr(commands, "report_after_run", lambda *_: None)
     monkeypatch.setattr(derivation, "plot", lambda *_: None)
 

@@ -25,6 +25,8 @@ class Training:
     derived: Derived
     name: str
     identity: dict[str, Any]
+    places: dict[str, Any] | None
+    """The folders of images that are not the run's. None where an older version trained."""
     history: list[Record]
     result: Trained | None
     """None while it is unfinished."""
@@ -105,6 +107,10 @@ class Contents:
         return self.identity | (self.training.identity if self.training else {})
 
     @property
+    def model_places(self) -> dict[str, Any]:
+        return (self.training and self.training.places) or {}
+
+    @property
     def metrics(self) -> dict[str, float] | None:
         """The model's, on its validation samples."""
         source = self.training.result if self.training else self.derived
@@ -130,16 +136,14 @@ class Contents:
 
 
 def _trainings(run: Path, derived: Derived) -> list[Training]:
-    return [
-        Training(
-            derived,
-            file.parent.name,
-            JsonFile(file, "training").content["identity"],
-            _history(file.parent),
-            Trained.find(file.parent),
-        )
-        for file in sorted((run / derived.name).glob("*/settings.json"), key=lambda f: f.parent)
-    ]
+    def training(folder: Path) -> Training:
+        stored = JsonFile(folder / "settings.json", "training").content
+        identity, places = stored["identity"], stored.get("places")
+        history, result = _history(folder), Trained.find(folder)
+        return Training(derived, folder.name, identity, places, history, result)
+
+    files = (run / derived.name).glob("*/settings.json")
+    return [training(folder) for folder in sorted(file.parent for file in files)]
 
 
 def _history(folder: Path) -> list[Record]:

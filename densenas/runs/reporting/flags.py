@@ -36,6 +36,7 @@ def flags(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[Flag]:
         for key, value in wanted.items()
         if key not in _UNNEEDED and key.partition(".")[0] not in unused
         if key not in given or given[key] != value
+        if key not in _PATHS or value or given.get(key)
         for flag in _flags_for(key, value)
     ]
 
@@ -93,8 +94,8 @@ def quoted(word: str) -> str:
 
 
 def _flags_for(key: str, value: Any) -> list[Flag]:
-    if key in _PATHS:
-        paths = value if isinstance(value, list) else filter(None, [value])
+    if key in _PATHS and value:
+        paths = value if isinstance(value, list) else [value]
         return [(_PATHS[key], discreet(path)) for path in paths]
     if key in _NAMED:
         return [] if value is None else [(f"--{key.removeprefix('derive.')}", str(value))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from densenas.errors import DenseNASError
 from densenas.runs import user_code
@@ -80,8 +81,11 @@ def _setup_again(contents: Contents, code: Mapping[str, str], session: Session) 
     changed = {k: v for k, v in identity.items() if k not in _BY_CONTENT}
     request = Request([flag_layer({key: (CODE_FLAGS[key], name) for key, name in code.items()})])
     try:
-        here = {"device": "auto", "data.cache": None}
-        setup = Setup(request.resolve(contents.settings | changed | here), session)
+        cache = contents.settings["data.cache"]
+        here = {"device": "auto", "data.cache": cache if cache and Path(cache).is_dir() else None}
+        here |= {"data.zooms": [], "data.generated": 0}  # slow to make, and only for training
+        settings = contents.settings | changed | contents.model_places | here
+        setup = Setup(request.resolve(settings), session)
         task = setup.task
         return (
             setup if not contents.is_of_images or task.fingerprint() == identity["data"] else None

@@ -118,12 +118,12 @@ def _genotype(contents: Contents, materials: Materials) -> Genotype | None:
 
 def _amount(count: float) -> str:
     """
-    >>> _amount(33_916), _amount(7_752_499_200)
-    ('33,916', '7.75 G')
+    >>> _amount(33_916), _amount(7_752_499_200).split()
+    ('33,916', ['7.75', 'G'])
     """
     for size, unit in [(1e12, "T"), (1e9, "G"), (1e6, "M")]:
         if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
+            return f"{count / size:.{2 if count < 10 * size else 1}f}\N{NO-BREAK SPACE}{unit}"
     return f"{count:,.0f}"
 
 

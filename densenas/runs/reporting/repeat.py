@@ -62,8 +62,8 @@ class _Plan:
             self.settings |= trained
             return [("run", self._start(self.settings))]
         if contents.training:
-            genotype = [] if rule else [self._genotype()]
-            commands.append(("retrain", [*self.code, *genotype, *flags(trained, {})]))
+            genotype, own = [] if rule else [self._genotype()], flags(trained, self.settings)
+            commands.append(("retrain", [*self.code, *genotype, *own]))
         return [("search", self._start(self.settings)), *commands]
 
     def for_the_rest(self) -> list[Command]:
@@ -105,13 +105,15 @@ class _Plan:
         """Those in which the model's training differs from the run."""
         before, now = self.contents.identity, self.contents.model_identity
         changed = {key: v for key, v in now.items() if v != before.get(key, self.settings.get(key))}
-        if changed.pop("data", None) and self.contents.is_of_images and not self.materials.setup:
+        training, is_lost = self.contents.training, self.materials.setup is None
+        unrecorded = self.contents.is_of_images and training and training.places is None
+        if changed.pop("data", None) and unrecorded and is_lost:
             self.caveats.append(
                 "The run does not record where this training's images were: "
                 "put their folder for IMAGES, and add --val if it had one."
             )
             changed["data.train"] = [Path("IMAGES")]
-        return changed
+        return changed | self.contents.model_places
 
     def _rule_flags(self, rule: dict[str, Any]) -> list[Flag]:
         """A threshold displaces a budget and all that goes with it, and a budget a threshold."""

@@ -32,7 +32,7 @@ def result(
     saved = 100 * (1 - size.params / size.dense_params)
     headline = f"{saved:.{0 if 1 <= saved <= 99 else 1}f}% fewer parameters than the dense network"
     if size.params == size.dense_params:
-        headline = "The dense network, with every connection kept"
+        headline = "As large as the dense network: nothing was cut"
     if board.start:
         gap = metric.gap(board.model[metric.key], board.start[metric.key])
         headline = f"{metric.name} is {gap} before fine-tuning"
@@ -85,10 +85,14 @@ def _notes(contents: Contents, board: Board, metric: Metric) -> Iterator[str]:
     comparison, derived = contents.comparison, contents.derived
     if comparison and derived and comparison["name"] == derived.name:
         means = {row["name"]: row["mean"] for row in comparison["contenders"]}
+        where = "" if contents.search_is_comparable else " at the search's scale and on its data"
+        seeds = len(comparison["seeds"])
+        # Each seed has a search, and so a wiring, of its own.
+        what = "this wiring is" if seeds == 1 else "the wirings that this rule finds are on average"
         yield (
-            f"Trained alike and from scratch, this wiring is "
+            f"Trained alike and from scratch{where}, {what} "
             f"{metric.gap(means['searched'], means['dense'])} dense "
-            f"({counted(len(comparison['seeds']), 'seed')}, on "
+            f"({counted(seeds, 'seed')}, on "
             f"{scored_on(comparison['scored_on'])}). {comparison['verdict']}"
         )
 

@@ -1,6 +1,7 @@
 """Training one of a run's derivations, from its inherited weights or from scratch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,7 +31,8 @@ def train_derived(
         for key, value in setup.identity.items()
         if not key.startswith(("search.", "derive."))
     }
-    folder = ranks.on_first(lambda: job_folder(run.path / derived.name, stem, identity))
+    parent = run.path / derived.name
+    folder = ranks.on_first(lambda: job_folder(parent, stem, identity, _own_places(run)))
     if finished := ranks.on_first(lambda: run.finished(Trained, folder)):
         return finished
     model = (_from_scratch if config.retrain.from_scratch else _inherited)(run, derived)
@@ -44,6 +46,11 @@ def train_derived(
         return run.finish(result, folder, current)
 
     return ranks.on_first(save)
+
+
+def _own_places(run: OpenRun) -> dict[str, Any]:
+    stored, own = run.folder.read()["settings"], run.config.flat()
+    return {key: own[key] for key in ("data.train", "data.val") if own[key] != stored[key]}
 
 
 def _from_scratch(run: OpenRun, derived: Derived) -> Model:
