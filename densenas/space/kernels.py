@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 INPUT, WEIGHT, OUTPUT = range(3)
 
@@ -80,12 +80,12 @@ class QuickSecondDerivatives(TorchFunctionMode):
     """Inside it, convolutions and concatenations get the second derivatives above."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        plain_call = not kwargs and len(args) == (2 if func is torch.cat else 7)
-        if plain_call and func is torch.cat and len({part.ndim for part in args[0]}) == 1:
+        usual = not kwargs and len(args) == (2 if func is torch.cat else 7)
+        if usual and func is torch.cat and _plain(*args[0]):
             return _Concatenation.apply(args[1], *args[0])
-        if plain_call and func in (torch.conv1d, torch.conv2d, torch.conv3d):
+        if usual and func in (torch.conv1d, torch.conv2d, torch.conv3d):
             x, weight, bias, *steps, groups = args
-            if x.ndim == weight.ndim and all(isinstance(each, tuple) for each in steps):
+            if _plain(x, weight) and all(isinstance(each, tuple) for each in steps):
                 if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
                     mixed = torch.get_autocast_dtype(x.device.type)
                     x, weight = x.to(mixed), weight.to(mixed)
@@ -94,6 +94,13 @@ class QuickSecondDerivatives(TorchFunctionMode):
                 y = _Convolution.apply(OUTPUT, geometry, x, weight.view_as(weight), None)
                 return y if bias is None else y.add_(bias.view(-1, *[1] * (x.ndim - 2)))
         return func(*args, **kwargs or {})
+
+
+def _plain(*tensors: Tensor) -> bool:
+    """Real, of one rank, and of no subclass with operations of its own."""
+    return not has_torch_function(tensors) and all(
+        x.is_floating_point() and x.ndim == tensors[0].ndim for x in tensors
+    )
 
 
 class GateProbe(Function):

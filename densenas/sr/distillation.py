@@ -26,6 +26,8 @@ class ImageDistillation(SuperResolution):
     0.0
     """
 
+    replayable = False  # the teacher is the user's code
+
     def __init__(
         self,
         teacher: nn.Module,

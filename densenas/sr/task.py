@@ -162,7 +162,14 @@ class SuperResolution(BaseTask):
 def _ahead(cut: Callable[[int], Crops], start: int) -> Iterator[Crops]:
     """Images that are not in memory are read from disk during the steps before."""
     pool = ThreadPoolExecutor(_BATCHES_AHEAD)  # its threads end when it is collected
-    coming = deque(pool.submit(cut, start + n) for n in range(_BATCHES_AHEAD))
+
+    def begun(number: int) -> Callable[[], Crops]:
+        try:
+            return pool.submit(cut, number).result
+        except RuntimeError:  # no pool takes work once the main thread has ended
+            return partial(cut, number)
+
+    coming = deque(begun(start + n) for n in range(_BATCHES_AHEAD))
     for number in count(start + _BATCHES_AHEAD):
-        yield coming.popleft().result()
-        coming.append(pool.submit(cut, number))
+        yield coming.popleft()()
+        coming.append(begun(number))

@@ -1,8 +1,9 @@
 """A whole step as one CUDA graph. Small convolutions are bound by launches, and this has one."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from densenas.training.task import BaseTask, Batch
+from densenas.training.task import BaseTask, Batch, batch_size
 
 REHEARSALS = 3
 """Plain steps before the recording, in which optimisers make their state and kernels are chosen."""
@@ -26,48 +27,67 @@ def surely_repeats(model: nn.Module, task: BaseTask) -> bool:
 class Replay:
     """Calls `step` on a batch that is on the device, and after a few calls replays it instead.
 
-    A step that waits for the device, and a batch of another shape, run plainly.
+    It calls it plainly if it waits for the device or cannot be recorded, and on other shapes.
     """
 
     def __init__(self, step: Callable[[Batch], Any], optimizers: Sequence[Optimizer]) -> None:
         self._step, self._optimizers = step, optimizers
         self._stream = torch.cuda.Stream(optimizers[0].param_groups[0]["params"][0].device)
-        self._rehearsed, self._waits = 0, False
+        self._rehearsed, self._possible = 0, True
         self._shape: Any = None
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self._size = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batch: Batch) -> Any:
         """A replay's result is overwritten by the next."""
-        self._shape = self._shape or _shape_of(batch)
-        if self._waits or _shape_of(batch) != self._shape:
-            return self._step(batch)
         with torch.cuda.device(self._stream.device):
             if self._rehearsed < REHEARSALS:
                 return self._rehearse(batch)
-            self.graph = self.graph or self._record(batch)
+            fits = _shape_of(batch) == self._shape
+            if self._possible and fits and self._graph is None:
+                self._record(batch)
+            if self._graph is None or not fits:
+                return self._step(batch)
             for slot, new in zip(tree_leaves(self._batch), tree_leaves(batch), strict=True):
                 if isinstance(slot, Tensor):
                     slot.copy_(new)
-            self.graph.replay()
+            self._graph.replay()
         return self._result
 
     def _rehearse(self, batch: Batch) -> Any:
         self._rehearsed += 1
+        last = self._rehearsed == REHEARSALS
+        if batch_size(batch) >= self._size:  # an epoch may end short
+            self._shape, self._size = _shape_of(batch), batch_size(batch)
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), _waits_for_device() as waits:
+        with torch.cuda.stream(self._stream), _waits() if last else nullcontext([]) as waits:
             result = self._step(batch)
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._waits = self._rehearsed == REHEARSALS and bool(waits)
+        self._possible = not waits
         return result
 
-    def _record(self, batch: Batch) -> torch.cuda.CUDAGraph:
+    def _record(self, batch: Batch) -> None:
         graph, self._batch = torch.cuda.CUDAGraph(), tree_map_only(Tensor, Tensor.clone, batch)
-        for optimizer in self._optimizers:
-            optimizer.param_groups[0]["capturable"] = True
-        # A data loader's thread may pin memory meanwhile.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            self._result = self._step(self._batch)
-        return graph
+        # Other threads, such as a loader's, may use the device meanwhile.
+        recording = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
+        try:
+            with self._ready_to_record(), recording:
+                self._result = self._step(self._batch)
+        except RuntimeError as error:
+            self._possible = False
+            warnings.warn(f"Training without CUDA graphs: {error!s:.200}", stacklevel=1)
+        else:
+            self._graph = graph
+
+    @contextmanager
+    def _ready_to_record(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+            gc.collect()  # Freeing an earlier training's graph would spoil the recording.
+            for group in (optimizer.param_groups[0] for optimizer in self._optimizers):
+                group["capturable"] = True
+                undo.callback(group.update, capturable=False)
+            yield
 
 
 def _shape_of(batch: Batch) -> Any:
@@ -76,8 +96,8 @@ def _shape_of(batch: Batch) -> Any:
 
 
 @contextmanager
-def _waits_for_device() -> Iterator[list[warnings.WarningMessage]]:
-    """The list is filled on leaving."""
+def _waits() -> Iterator[list[warnings.WarningMessage]]:
+    """On leaving, the list has an item for each time that the host waited for the device."""
     waits: list[warnings.WarningMessage] = []
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -49,7 +49,8 @@ class Stepper:
         graphs = settings.cuda_graphs
         self._replays = cuda and ranks.world_size() == 1 and bool(graphs)
         self._replays &= graphs != "auto" or surely_repeats(model, task)
-        self.rate: float | Tensor = torch.zeros((), device=self.device) if self._replays else 0.0
+        on_device = torch.zeros((), dtype=torch.float32, device=self.device)
+        self.rate: float | Tensor = on_device if self._replays else 0.0
         """The weights' rate. A replay reads it from the device."""
         worth_compiling = cuda and settings.steps >= COMPILE_FROM_STEPS and find_spec("triton")
         self._compiles = bool(worth_compiling if settings.compile == "auto" else settings.compile)

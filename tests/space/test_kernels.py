@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,3 +38,21 @@ def test_quick_second_derivatives_are_pytorchs(layer, only_sources):
         return output, first, torch.autograd.grad(size, sources if only_sources else leaves)
 
     torch.testing.assert_close(derivatives(QuickSecondDerivatives()), derivatives(nullcontext()))
+
+
+class Annotated(torch.Tensor):
+    """As MONAI's images are."""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(torch.float32, Annotated), (torch.cfloat, torch.Tensor)]
+)
+def test_other_kinds_of_tensor_keep_pytorchs_derivatives(dtype, kind):
+    layer, x = nn.Conv1d(2, 2, 3, dtype=dtype), torch.randn(1, 1, 5, dtype=dtype).as_subclass(kind)
+
+    def slope(mode):
+        with mode:
+            output = layer(torch.cat([x, x], 1))
+        return torch.autograd.grad(output.abs().sum(), layer.weight, create_graph=True)
+
+    torch.testing.assert_close(slope(QuickSecondDerivatives()), slope(nullcontext()))

@@ -43,6 +43,12 @@ def test_a_batch_depends_on_part_seed_and_number_alone(task, part, seed, number)
         assert not torch.equal(reached[0], next(task.batches(*other))[0])
 
 
+def test_batches_still_come_when_no_pool_takes_work(task, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    batch = next(task.batches_for(torch.device("cpu"), "all", 0))
+    assert all(map(torch.equal, batch, next(task.batches("all", 0))))
+
+
 @given(st.integers(2, 4), st.integers(40, 60), st.integers(40, 60), st.integers(0, 99))
 def test_small_and_large_patches_show_the_same_place(scale, height, width, seed):
     random = np.random.default_rng(seed)

@@ -115,10 +115,29 @@ def test_a_step_that_reads_a_value_or_has_another_shape_is_not_replayed(replays)
         return error if error.item() > 1 else 0 * error
 
     even, uneven = [(4, 1)] * 3, [(4, 1), (4, 1), (3, 1)]
-    for sizes, loss, count in [(even, reading, 0), (uneven, torch.nn.functional.l1_loss, 8 - 3)]:
+    for sizes, loss, count in [(even, reading, 0), (uneven, torch.nn.functional.l1_loss, 6)]:
         replayed, plain = trained(True, sizes, loss), trained(False, sizes, loss)
         assert_same_state(replayed, plain, rtol=1e-4, atol=1e-6)
         assert len(replays) == count
+
+
+def test_a_step_that_cannot_be_recorded_runs_plainly(replays):
+    def loss(output, target):
+        torch.cuda.current_stream().query()
+        return (output - target).abs().mean()
+
+    def trained(graphs):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 2))
+        data = [(torch.randn(8, 2), torch.randn(8, 2))]
+        task = densenas.Task(data, data, loss)
+        densenas.retrain(model, task, steps=8, lr=0.1, precision="full", cuda_graphs=graphs)
+        return model.state_dict()
+
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        fallen_back = trained(True)
+    assert not replays
+    assert_same_state(fallen_back, trained(False), rtol=1e-4, atol=1e-6)
 
 
 def test_batches_made_on_the_gpu_are_the_cpus_and_never_wait():
