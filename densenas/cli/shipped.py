@@ -3,10 +3,10 @@
 from dataclasses import asdict
 
 from densenas.cli.options import Json
-from densenas.cli.summaries import amount
 from densenas.cli.terminal import say, show_json, show_table
 from densenas.models import config_of, file_of
 from densenas.models.cards import cards
+from densenas.runs.words import amount
 
 
 def models(json: Json = False) -> None:

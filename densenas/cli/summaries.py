@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from densenas.cli.score_tables import show_scores
 from densenas.cli.terminal import say, show_table
+from densenas.runs.words import CONTENDERS, amount
 
 if TYPE_CHECKING:
     from densenas.runs.commands import Summary
@@ -15,23 +16,6 @@ if TYPE_CHECKING:
     from densenas.runs.verdict import Comparison, Lead
 
 LISTED_JUNCTIONS = 24
-
-_CONTENDERS = {
-    "searched": "the searched genotype",
-    "dense": "every connection",
-    "shuffled": "the same states at random",
-    "alpha": "the same states, ranked by α",
-    "narrow": "dense, made narrower",
-    "thumb": "full from the last, else pointwise",
-    "repaired": "searched, with no retraining",
-    "inherited": "searched, from repaired weights",
-    "dense-longer": "dense, for both stages' steps",
-}
-
-
-def amount(count: float) -> str:
-    unit, name = next((u for u in [(1e9, " G"), (1e6, " M")] if count >= u[0]), (1, ""))
-    return f"{count / unit:.2f}{name}" if name else f"{count:,.0f}"
 
 
 def figure(name: str, value: float) -> str:
@@ -128,7 +112,7 @@ def show_comparison(comparison: Comparison) -> None:
         [
             (
                 row.name,
-                _CONTENDERS[row.name],
+                CONTENDERS[row.name],
                 f"{row.params:,}",
                 figure(metric, row.mean),
                 "" if row.spread is None else figure(metric, row.spread),

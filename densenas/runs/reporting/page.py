@@ -4,7 +4,7 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from densenas.runs.reporting.result import result, scored_on
 from densenas.runs.reporting.scores import boards_on, counted, validation_board
 from densenas.runs.scoring import Row
 from densenas.runs.session import Session
+from densenas.runs.words import CONTENDERS, amount
 from densenas.space.genotype import Genotype
 from densenas.sr.evaluation import ScoringSet
 from densenas.viz.graphs import each_and_all
@@ -116,17 +117,6 @@ def _genotype(contents: Contents, materials: Materials) -> Genotype | None:
     return Genotype(derived.junctions, derived.shares)
 
 
-def _amount(count: float) -> str:
-    """
-    >>> _amount(33_916), _amount(7_752_499_200).split()
-    ('33,916', ['7.75', 'G'])
-    """
-    for size, unit in [(1e12, "T"), (1e9, "G"), (1e6, "M")]:
-        if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 1}f}\N{NO-BREAK SPACE}{unit}"
-    return f"{count:,.0f}"
-
-
 def _svg_width(svg: bytes) -> int:
     return int(re.findall(rb'<svg width="(\d+)', svg)[0])
 
@@ -141,7 +131,14 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"amount": _amount, "svg_width": _svg_width}
+    environment.filters |= {
+        "amount": partial(amount, space="\N{NO-BREAK SPACE}"),
+        "svg_width": _svg_width,
+    }
     environment.filters |= {"counted": counted, "scored_on": scored_on}
-    environment.globals |= {"Metric": Metric, "error_colours": error_colours}
+    environment.globals |= {
+        "Metric": Metric,
+        "error_colours": error_colours,
+        "meanings": CONTENDERS,
+    }
     return environment.get_template("page.html")
