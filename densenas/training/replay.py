@@ -75,6 +75,9 @@ class Replay:
                 self._result = self._step(self._batch)
         except RuntimeError as error:
             self._possible = False
+            # Only a recording that ends well hands the random generator back.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                torch.zeros(1, device=self._stream.device)
             warnings.warn(f"Training without CUDA graphs: {error!s:.200}", stacklevel=1)
         else:
             self._graph = graph
