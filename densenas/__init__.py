@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from densenas.training.task import validate as validate
     from densenas.viz.graphs import plot as plot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that `densenas --help` does not wait for torch.
 _EXPORTS = {
