@@ -34,7 +34,7 @@ def field() -> None:
         for label, points, colour in [("published", PUBLISHED, MUTED), ("densenas", ours, BLUE)]:
             axes.plot(*zip(*points.values(), strict=True), "o", color=colour, label=label)
             for name, point in points.items():
-                note(axes, name, point, (0, 10), colour)
+                note(axes, name, point, (-10 if name == "SMFANet" else 0, 10), colour)
         axes.set(xscale="log", xlim=(8_000, 1_000_000), ylim=(36.5, 38.25))
         axes.xaxis.set_major_formatter(lambda value, _: short_number(value))
         describe(axes, "", "Parameters", "PSNR on Set5 at ×2 (dB)")
@@ -44,7 +44,7 @@ def field() -> None:
 def before_and_after(scale: int = 4) -> None:
     """NASA's portrait of Eileen Collins is in the public domain, and trained no shipped model."""
     original = crop_to_multiple(skimage.data.astronaut(), scale)
-    small, window = reduce(original, scale), np.s_[64:328, 120:384]
+    small, window = reduce(original, scale), np.s_[12:332, 84:404]
     panels = {
         f"Bicubic ×{scale}": Enlarger(Bicubic(scale), scale)(small),
         f"densenas ×{scale}": Enlarger(densenas.load(f"x{scale}"), scale)(small),

@@ -19,7 +19,8 @@ from densenas.training.replay import Replay, surely_repeats
 from densenas.training.settings import TrainSettings
 from densenas.training.task import BaseTask, Batch
 
-COMPILE_FROM_STEPS = 10_000
+COMPILE_FROM_STEPS = 20_000
+"""On an H100, compiling repays its start-up after 12,000 to 17,000 steps."""
 
 
 class Stepper:
