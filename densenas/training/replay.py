@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -56,11 +56,12 @@ class Replay:
 
     def _rehearse(self, batch: Batch) -> Any:
         self._rehearsed += 1
-        last = self._rehearsed == REHEARSALS
+        watch: AbstractContextManager[list[Any]]
+        watch = _waits() if self._rehearsed == REHEARSALS else nullcontext([])
         if batch_size(batch) >= self._size:  # an epoch may end short
             self._shape, self._size = _shape_of(batch), batch_size(batch)
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), _waits() if last else nullcontext([]) as waits:
+        with torch.cuda.stream(self._stream), watch as waits:
             result = self._step(batch)
         torch.cuda.current_stream().wait_stream(self._stream)
         self._possible = not waits
