@@ -1,9 +1,11 @@
 """Cutting batches of patches out of images."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from itertools import permutations
+from functools import cache, partial
+from itertools import count, permutations
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from densenas.sr.pairs import Pair
 
+_BATCHES_AHEAD = 4
 _CHANNEL_ORDERS = np.array(list(permutations(range(3))))
 _CPU = torch.device("cpu")
 
@@ -58,10 +61,10 @@ class Patches:
     share: float = 0
     recolour: float = 0
 
-    def cut(self, count: int, random: np.random.Generator) -> Crops:
+    def cut(self, batch: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale
-        small, large = (np.empty((count, n, n, 3), np.uint8) for n in (side, side * k))
-        draws = random.random((count, 5))
+        small, large = (np.empty((batch, n, n, 3), np.uint8) for n in (side, side * k))
+        draws = random.random((batch, 5))
         for row, (kind, which, down, across, _) in enumerate(draws.tolist()):
             pool = self.generated if kind < self.share else self.pairs
             pair = pool[int(which * len(pool))]
@@ -70,14 +73,30 @@ class Patches:
             small[row] = pair.small[top : top + side, left : left + side]
             large[row] = pair.large[top * k : (top + side) * k, left * k : (left + side) * k]
         symmetries = (draws[:, 4] * 8).astype(np.int64)
-        return Crops(small, large, symmetries, self._colours(count, random))
+        return Crops(small, large, symmetries, self._colours(batch, random))
 
-    def _colours(self, count: int, random: np.random.Generator) -> np.ndarray | None:
+    def _colours(self, batch: int, random: np.random.Generator) -> np.ndarray | None:
         if not self.recolour:
             return None
-        chosen = random.random(count) < self.recolour
-        orders = _CHANNEL_ORDERS[chosen * random.integers(6, size=count)]
-        return np.column_stack([orders, chosen * random.integers(2, size=count)])
+        chosen = random.random(batch) < self.recolour
+        orders = _CHANNEL_ORDERS[chosen * random.integers(6, size=batch)]
+        return np.column_stack([orders, chosen * random.integers(2, size=batch)])
+
+
+def cut_ahead(cut: Callable[[int], Crops], start: int) -> Iterator[Crops]:
+    """Images that are not in memory are read from disk during the steps before."""
+    pool = ThreadPoolExecutor(_BATCHES_AHEAD)  # its threads end when it is collected
+
+    def begun(number: int) -> Callable[[], Crops]:
+        try:
+            return pool.submit(cut, number).result
+        except RuntimeError:  # no pool takes work once the main thread has ended
+            return partial(cut, number)
+
+    coming = deque(begun(start + n) for n in range(_BATCHES_AHEAD))
+    for number in count(start + _BATCHES_AHEAD):
+        yield coming.popleft()()
+        coming.append(begun(number))
 
 
 @cache

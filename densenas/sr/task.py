@@ -1,9 +1,7 @@
 """Super-resolution as a task for the engine."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from typing import get_args
@@ -19,7 +17,7 @@ from densenas.sr.dataset import Dataset
 from densenas.sr.leaves import dead_leaves
 from densenas.sr.metrics import mean_scores, score, smallest_side
 from densenas.sr.pairs import Pair
-from densenas.sr.patches import Crops, Patches
+from densenas.sr.patches import Crops, Patches, cut_ahead
 from densenas.sr.settings import DataSettings, LossSettings
 from densenas.sr.tiling import Enlarger
 from densenas.sr.zooms import with_zooms
@@ -29,8 +27,6 @@ from densenas.training.task import BaseTask, Batch, Part
 _VALIDATION_PIXELS = 400_000
 _LARGEST_CROP = 288
 _MOST_VALIDATED = 100
-
-_BATCHES_AHEAD = 4
 
 
 def example_720p(scale: int) -> tuple[Tensor]:
@@ -109,7 +105,7 @@ class SuperResolution(BaseTask):
             return self.batches(part, seed, start)
         place = device if device.type == "cuda" else torch.device("cpu")
         cut = partial(self._cut, part, seed)
-        return (crops.finished(place) for crops in _ahead(cut, start))
+        return (crops.finished(place) for crops in cut_ahead(cut, start))
 
     def inputs(self, batch: Batch) -> tuple[Tensor]:
         return (batch[0],)
@@ -157,19 +153,3 @@ class SuperResolution(BaseTask):
             pair.small[top : top + side, left : left + side],
             pair.large[top * k : (top + side) * k, left * k : (left + side) * k],
         )
-
-
-def _ahead(cut: Callable[[int], Crops], start: int) -> Iterator[Crops]:
-    """Images that are not in memory are read from disk during the steps before."""
-    pool = ThreadPoolExecutor(_BATCHES_AHEAD)  # its threads end when it is collected
-
-    def begun(number: int) -> Callable[[], Crops]:
-        try:
-            return pool.submit(cut, number).result
-        except RuntimeError:  # no pool takes work once the main thread has ended
-            return partial(cut, number)
-
-    coming = deque(begun(start + n) for n in range(_BATCHES_AHEAD))
-    for number in count(start + _BATCHES_AHEAD):
-        yield coming.popleft()()
-        coming.append(begun(number))

@@ -60,7 +60,8 @@ class Stepper:
         """Takes a step on a batch, and returns the loss without waiting for the device."""
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, dynamic=False) if self._compiles else function
+        dynamic = False if self._replays else None  # a replay has one shape
+        return torch.compile(function, dynamic=dynamic) if self._compiles else function
 
     def replayed(
         self, step: Callable[[Batch], Any], optimizers: Sequence[Optimizer]
