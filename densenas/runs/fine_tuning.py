@@ -43,9 +43,11 @@ def fine_tuning_setup(path: Path | None, request: Request, session: Session) -> 
 
 def _stored(path: Path | None) -> dict[str, Any]:
     if path is not None:
-        RunFolder(path).refuse_foreign()
-    exists = path is not None and RunFolder(path).exists
-    return RunFolder(path).read() if path and exists else {"settings": {}, "identity": {}}
+        folder = RunFolder(path)
+        folder.refuse_foreign()
+        if folder.exists:
+            return folder.read()
+    return {"settings": {}, "identity": {}}
 
 
 def _start(path: Path | None, stored: Mapping[str, Any], request: Request) -> Start:

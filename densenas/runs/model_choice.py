@@ -27,8 +27,7 @@ def model_name(model: str | None, run: Path | None, session: Session) -> str:
             "There is no run under ./runs. Start with 'densenas search', or give --run, or a "
             "--model such as x2."
         )
-    session.note(f"Using the newest run, {newest.path}.")
-    return str(newest.path)
+    return _announced(newest, session)
 
 
 def upscaler_name(model: str | None, run: Path | None, scale: int | None, session: Session) -> str:
@@ -38,7 +37,7 @@ def upscaler_name(model: str | None, run: Path | None, scale: int | None, sessio
     newest, why = RunFolder.newest(_HOW_TO_NAME), ""
     if newest is not None:
         if (unfit := _unfit(newest, scale)) is None:
-            return model_name(None, None, session)
+            return _announced(newest, session)
         why = f"The newest run, {newest.path}, {unfit}. "
     if (shipped := models.for_scale(scale or DEFAULT_SCALE)) is None:
         raise DenseNASError(
@@ -47,6 +46,11 @@ def upscaler_name(model: str | None, run: Path | None, scale: int | None, sessio
         )
     session.note(f"{why}Using the shipped model {shipped}.")
     return str(models.file_of(shipped))
+
+
+def _announced(newest: RunFolder, session: Session) -> str:
+    session.note(f"Using the newest run, {newest.path}.")
+    return str(newest.path)
 
 
 def _unfit(run: RunFolder, scale: int | None) -> str | None:

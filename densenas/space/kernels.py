@@ -22,7 +22,11 @@ def summed_convolution(
         part = _Convolution.apply(OUTPUT, geometry, source, weight, None)
         total = part if total is None else total.add_(part)
     assert total is not None
-    return total if bias is None else total.add_(bias.view(-1, *[1] * len(layer.stride)))
+    return _add_bias(total, bias)
+
+
+def _add_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output.add_(bias.view(-1, *[1] * (output.ndim - 2)))
 
 
 class _Convolution(Function):
@@ -92,7 +96,7 @@ class QuickSecondDerivatives(TorchFunctionMode):
                 geometry = *steps, False, [0] * (x.ndim - 2), groups
                 # Of a view, unlike of a parameter, autograd tells whether its gradient is asked.
                 y = _Convolution.apply(OUTPUT, geometry, x, weight.view_as(weight), None)
-                return y if bias is None else y.add_(bias.view(-1, *[1] * (x.ndim - 2)))
+                return _add_bias(y, bias)
         return func(*args, **kwargs or {})
 
 

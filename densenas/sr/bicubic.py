@@ -25,6 +25,11 @@ def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.ascontiguousarray(_resize_rows(tall.swapaxes(0, 1), width).swapaxes(0, 1))
 
 
+def zoomed(pixels: np.ndarray, zoom: float) -> np.ndarray:
+    height, width = (round(side * zoom) for side in pixels.shape[:2])
+    return resize(pixels, height, width)
+
+
 class Bicubic(nn.Module):
     """Bicubic enlargement as a model: the baseline that every network should beat.
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
-from densenas.sr.bicubic import resize
+from densenas.sr.bicubic import zoomed
 from densenas.sr.images import read_rgb
 from densenas.sr.pairs import Pair, digest, file_stamp, pair_of
 
@@ -23,8 +23,7 @@ class Photograph:
 
     def read(self, scale: int) -> Pair:
         pixels = read_rgb(self.path)
-        height, width = (round(side * self.zoom) for side in pixels.shape[:2])
-        pair = pair_of(f"{self.name} at {self.zoom:.0%}", resize(pixels, height, width), scale)
+        pair = pair_of(f"{self.name} at {self.zoom:.0%}", zoomed(pixels, self.zoom), scale)
         return replace(pair, digest=digest(pixels))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from densenas.errors import DenseNASError
-from densenas.sr.bicubic import resize
+from densenas.sr.bicubic import zoomed
 from densenas.sr.cache import Cache
 from densenas.sr.pairs import Pair, pair_of, text_digest
 
@@ -18,8 +18,7 @@ class Zoomed:
         return f"{self.original.digest} at {self.zoom}"
 
     def read(self, scale: int) -> Pair:
-        height, width = (round(side * self.zoom) for side in self.original.large.shape[:2])
-        return pair_of(self.stamp(), resize(self.original.large, height, width), scale)
+        return pair_of(self.stamp(), zoomed(self.original.large, self.zoom), scale)
 
 
 def with_zooms(
