@@ -18,14 +18,14 @@ import torch
 from PIL import Image
 
 import densenas
+from densenas.darts.search import Search
 from densenas.deploy.latency import Stopwatch, side_by_side, torch_runner
 from densenas.runs.config import Request
 from densenas.runs.session import Session
 from densenas.runs.setup import Setup
 from densenas.runs.yaml_files import flag_layer
-from densenas.searching.darts import Search
 from densenas.space.wiring import Wiring
-from densenas.sr.settings import DataSettings
+from densenas.tasks.sr.settings import DataSettings
 from densenas.training.retraining import Retraining
 
 from plain import PlainSearch

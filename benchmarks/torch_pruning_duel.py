@@ -26,9 +26,9 @@ import densenas
 from densenas.deploy.latency import Stopwatch
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.space.wiring import Wiring
-from densenas.sr.evaluation import ScoringSet
-from densenas.sr.settings import DataSettings
-from densenas.training.task import BaseTask
+from densenas.tasks.base import BaseTask
+from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.tasks.sr.settings import DataSettings
 
 MEASURES = {
     "L1": lambda: tp.importance.GroupMagnitudeImportance(p=1),

@@ -8,8 +8,8 @@ import skimage
 import densenas
 from densenas.cli.app import execute
 from densenas.models.cards import cards
-from densenas.sr.bicubic import Bicubic, crop_to_multiple, reduce
-from densenas.sr.tiling import Enlarger
+from densenas.tasks.sr.bicubic import Bicubic, crop_to_multiple, reduce
+from densenas.tasks.sr.tiling import Enlarger
 from densenas.viz.figure import chart, describe, note, short_number
 from densenas.viz.style import BLUE, MUTED
 

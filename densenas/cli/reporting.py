@@ -31,8 +31,8 @@ def report(
 
     Example: densenas report --data Set5 --out set5.html
     """
+    from densenas.report import report as reporting
     from densenas.runs.opening import newest_run
-    from densenas.runs.reporting import report as reporting
 
     with working() as session:
         path, code = run or newest_run(session), {"space.name": space, "task": task}

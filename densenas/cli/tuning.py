@@ -12,7 +12,7 @@ from densenas.cli.working import working
 
 if TYPE_CHECKING:
     from densenas.runs.config import Request
-    from densenas.runs.tuning.findings import Findings
+    from densenas.tune.findings import Findings
 
 
 @settings(*TRAINING, "order", *RULE, "from_scratch")
@@ -41,7 +41,7 @@ def tune(
 
     Example: densenas tune --data photos --max-params 50K --trials 30 --run study
     """
-    from densenas.runs.tuning.tune import tune
+    from densenas.tune.tune import tune
 
     with working(max_time) as session:
         findings = tune(run, request, session, trials, ranges, max_params)

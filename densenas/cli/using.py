@@ -46,7 +46,7 @@ def evaluate(
     """
     from densenas.runs import scoring
     from densenas.runs.model_choice import model_name
-    from densenas.sr.evaluation import ScoringSet
+    from densenas.tasks.sr.evaluation import ScoringSet
     from densenas.training.devices import pick_device
 
     if json and format != "table":
@@ -88,7 +88,7 @@ def upscale(
     """
     from densenas.runs import scoring
     from densenas.runs.model_choice import upscaler_name
-    from densenas.sr.upscaling import upscale_path
+    from densenas.tasks.sr.upscaling import upscale_path
     from densenas.training.devices import pick_device
 
     with working() as session:

@@ -17,7 +17,7 @@ from densenas.settings import Settings
 from densenas.space.junction import Junction
 from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
-from densenas.sr.task import example_720p
+from densenas.tasks.sr.task import example_720p
 from densenas.training.devices import seeded
 
 MAX_INPUT_VALUES = 2**28

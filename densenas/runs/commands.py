@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.errors import DenseNASError
+from densenas.report.report import report_after_run
 from densenas.runs.config import Request
 from densenas.runs.fine_tuning import fine_tunes, fine_tuning_setup
 from densenas.runs.front import Front, front
 from densenas.runs.opening import opened, refuse_changes, run_meant, setup_for
-from densenas.runs.reporting.report import report_after_run
 from densenas.runs.results import Derived, Trained, size_of
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
@@ -20,8 +21,7 @@ from densenas.runs.stages.open_run import OpenRun
 from densenas.runs.stages.retraining import train_derived
 from densenas.runs.stages.search import train_supernet
 from densenas.runs.yaml_files import Given
-from densenas.searching.rule import Rule
-from densenas.searching.threshold import DEFAULT_THRESHOLD
+from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
 from densenas.training import ranks
 

@@ -18,14 +18,14 @@ from densenas.runs.stages.open_run import OpenRun
 from densenas.runs.stages.retraining import train_derived
 from densenas.runs.stages.search import train_supernet
 from densenas.runs.verdict import Comparison, Entry, contenders, in_words
-from densenas.searching.budget import Budget
-from densenas.searching.controls import ranked_by_alpha, rule_of_thumb, shuffled
-from densenas.searching.rule import Rule
+from densenas.shrinking.budget import Budget
+from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
+from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
 from densenas.space.wiring import Wiring
-from densenas.sr.evaluation import ScoringSet
-from densenas.sr.pairs import text_digest
 from densenas.stored import JsonFile, write_json
+from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.tasks.sr.pairs import text_digest
 
 _NO_WIDTH = f"the space has no option ({', '.join(WIDTH_OPTIONS)}) that brings it to this cost"
 _REFITTED: dict[str, Callable[[Wiring], Genotype]] = {

@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal, get_args
 import yaml
 from pydantic import Field
 
+from densenas.darts.search import SearchSettings
 from densenas.errors import DenseNASError, suggestion
 from densenas.runs import user_code
 from densenas.runs.spaces import Space
 from densenas.runs.yaml_files import Given, Layer, flatten, nest, read_yaml
-from densenas.searching.darts import SearchSettings
-from densenas.searching.rule import Rule
 from densenas.settings import SettingError, Settings
-from densenas.sr.settings import DataSettings, LossSettings
+from densenas.shrinking.rule import Rule
 from densenas.stored import FORMAT
+from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.training.settings import TrainSettings
 
 Preset = Literal["smoke", "quick", "paper"]

@@ -8,9 +8,9 @@ from densenas.deploy.latency import Stopwatch
 from densenas.runs.results import Stored
 from densenas.runs.stages.derivation import Derivations
 from densenas.runs.stages.open_run import OpenRun
-from densenas.searching.rule import Rule
-from densenas.searching.selection import smallest
-from densenas.training.task import validate
+from densenas.shrinking.rule import Rule
+from densenas.shrinking.selection import smallest
+from densenas.tasks.base import validate
 from densenas.viz.charts import front_chart
 
 POINTS = 10

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from densenas.errors import DenseNASError
+from densenas.graph.cost import Measure
 from densenas.runs.blueprint import Blueprint
-from densenas.space.cost import Measure
 from densenas.space.genotype import Genotype
 from densenas.space.wiring import Wiring
 

@@ -10,13 +10,13 @@ from torch import nn
 from densenas import models
 from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
+from densenas.graph.cost import placed_like
 from densenas.runs.model_file import Model
 from densenas.runs.model_names import model_path
 from densenas.runs.setup import Setup
-from densenas.space.cost import placed_like
-from densenas.sr.bicubic import Bicubic
-from densenas.sr.evaluation import Scores, ScoringSet
-from densenas.training.task import validate
+from densenas.tasks.base import validate
+from densenas.tasks.sr.bicubic import Bicubic
+from densenas.tasks.sr.evaluation import Scores, ScoringSet
 
 DEFAULT_SCALE = 2
 

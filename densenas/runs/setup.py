@@ -11,21 +11,21 @@ from torch import nn
 from densenas.deploy.latency import sized
 from densenas.deploy.onnx_file import require_onnx
 from densenas.errors import DenseNASError
+from densenas.graph.cost import placed_like
 from densenas.runs import user_code
 from densenas.runs.blueprint import Blueprint, described
 from densenas.runs.config import Config
 from densenas.runs.session import Session
 from densenas.runs.start import Start
-from densenas.searching.rule import Rule
-from densenas.space.cost import placed_like
+from densenas.shrinking.rule import Rule
 from densenas.space.relaxing.relax import skipped
 from densenas.space.tracing import mode, quiet_trial
 from densenas.space.wiring import Wiring
-from densenas.sr.distillation import ImageDistillation
-from densenas.sr.settings import DataSettings
-from densenas.sr.task import SuperResolution
+from densenas.tasks.base import BaseTask
+from densenas.tasks.sr.distillation import ImageDistillation
+from densenas.tasks.sr.settings import DataSettings
+from densenas.tasks.sr.task import SuperResolution
 from densenas.training.devices import pick_device, seeded
-from densenas.training.task import BaseTask
 
 USUAL_BUDGETS = {"quick": "33%"}
 """What a preset derives to when the user gives neither a budget nor a threshold."""

@@ -11,8 +11,8 @@ import networkx as nx
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.graph.cost import Cost, count_multi_adds
 from densenas.space.aliasing import held_parameters, mutates_input, protect_sources
-from densenas.space.cost import Cost, count_multi_adds
 from densenas.space.genotype import STATES, Genotype, State, States
 from densenas.space.junction import Junction
 from densenas.space.tracing import trace

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from densenas.errors import DenseNASError, Diverged, Stopped
 from densenas.space.channelwise import NORMS
 from densenas.space.tracing import mode
+from densenas.tasks.base import BaseTask, Batch, Part, validate
 from densenas.training import ranks
 from densenas.training.devices import pick_device, seeded
 from densenas.training.optimizers import restore
 from densenas.training.progress import Callback, Progress
 from densenas.training.settings import TrainSettings
 from densenas.training.stepper import Stepper
-from densenas.training.task import BaseTask, Batch, Part, validate
 from densenas.training.tensor_files import load_checkpoint, save_checkpoint
 
 CHECKPOINT_SECONDS = (2.0, 30.0)

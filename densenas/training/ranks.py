@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from densenas.errors import DenseNASError
+from densenas.tasks.base import Batch, batch_size
 from densenas.training.devices import pick_device
-from densenas.training.task import Batch, batch_size
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
-from densenas.training.task import BaseTask, Batch, batch_size
+from densenas.tasks.base import BaseTask, Batch, batch_size
 
 REHEARSALS = 3
 """Plain steps before the recording, in which optimisers make their state and kernels are chosen."""

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from densenas.tasks.base import BaseTask
 from densenas.training.loop import Loop, Outcome
 from densenas.training.progress import Callback
 from densenas.training.settings import TrainSettings
-from densenas.training.task import BaseTask
 
 
 class Retraining(Loop):

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from densenas.runs.reporting import charts, page
-from densenas.runs.reporting.contents import Contents
-from densenas.runs.reporting.materials import gather
+from densenas.report import charts, page
+from densenas.report.contents import Contents
+from densenas.report.materials import gather
 from densenas.runs.session import Session
 from densenas.runs.verdict import Comparison, Entry, contenders
-from densenas.sr.bicubic import reduce
 from densenas.stored import write_json
+from densenas.tasks.sr.bicubic import reduce
 from densenas.viz import render
 
 from commands import TINY, snapshot, write_pictures

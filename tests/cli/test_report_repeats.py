@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from densenas.report.contents import Contents
+from densenas.report.flags import discreet, rule_settings
+from densenas.report.materials import gather
+from densenas.report.repeat import repeat
 from densenas.runs import commands
-from densenas.runs.reporting.contents import Contents
-from densenas.runs.reporting.flags import discreet, rule_settings
-from densenas.runs.reporting.materials import gather
-from densenas.runs.reporting.repeat import repeat
 from densenas.runs.run_folder import RunFolder
 from densenas.runs.session import Session
 from densenas.runs.stages import derivation
-from densenas.searching.rule import Rule
+from densenas.shrinking.rule import Rule
 
 from commands import TINY, write_pictures
 

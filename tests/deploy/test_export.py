@@ -7,9 +7,9 @@ from densenas.deploy.folding import fold_scales
 from densenas.deploy.latency import Stopwatch, sized
 from densenas.runs.contract import _random_genotype
 from densenas.search_spaces.crdn import CRDN
-from densenas.searching.controls import rule_of_thumb
+from densenas.shrinking.controls import rule_of_thumb
 from densenas.space.wiring import Wiring
-from densenas.sr.task import example_720p
+from densenas.tasks.sr.task import example_720p
 
 from toys import parameter_count, small_asdcn, with_random_alpha
 

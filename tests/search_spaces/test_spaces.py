@@ -9,7 +9,7 @@ from densenas.runs.spaces import Space, installed_spaces
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
 from densenas.space.wiring import Wiring
-from densenas.sr.task import example_720p
+from densenas.tasks.sr.task import example_720p
 
 from toys import parameter_count, small_asdcn
 

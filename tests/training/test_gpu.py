@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import densenas
+from densenas.darts.search import Search, SearchSettings
 from densenas.errors import Stopped
-from densenas.searching.darts import Search, SearchSettings
-from densenas.sr.settings import DataSettings
+from densenas.tasks.sr.settings import DataSettings
 
 from toys import Tabular, assert_same_state, small_asdcn, tabular_task, upscaling_task
 

@@ -7,8 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import densenas
+from densenas.darts.search import Search, SearchSettings
 from densenas.errors import Diverged, Stopped
-from densenas.searching.darts import Search, SearchSettings
 from densenas.training import loop
 from densenas.training.devices import pick_device
 from densenas.training.optimizers import STEP_NORM, Muon

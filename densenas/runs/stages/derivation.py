@@ -16,11 +16,11 @@ from densenas.runs.results import Derived, size_of
 from densenas.runs.stages import SUPERNET
 from densenas.runs.stages.open_run import OpenRun
 from densenas.runs.stages.search import has_supernet
-from densenas.searching.derivation import Deriver
-from densenas.searching.rule import Rule
+from densenas.shrinking.derivation import Deriver
+from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
+from densenas.tasks.base import validate
 from densenas.training import ranks
-from densenas.training.task import validate
 from densenas.training.tensor_files import read_tensors
 from densenas.viz.graphs import plot
 

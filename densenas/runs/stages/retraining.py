@@ -10,7 +10,7 @@ from densenas.runs.model_file import Model
 from densenas.runs.results import Derived, Trained
 from densenas.runs.stages.open_run import OpenRun
 from densenas.space.derived import untrained
-from densenas.sr.listing import listed
+from densenas.tasks.sr.listing import listed
 from densenas.training import ranks
 from densenas.training.progress import Callback
 from densenas.training.retraining import Retraining

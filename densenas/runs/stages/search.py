@@ -1,11 +1,11 @@
 """Training a run's supernet."""
 
+from densenas.darts.search import Search
+from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.runs.jobs import run_job
 from densenas.runs.results import Trained
 from densenas.runs.stages import SUPERNET
 from densenas.runs.stages.open_run import OpenRun
-from densenas.searching.darts import Search
-from densenas.searching.threshold import DEFAULT_THRESHOLD
 from densenas.training import ranks
 from densenas.training.tensor_files import write_tensors
 

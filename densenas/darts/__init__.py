@@ -1,0 +1,1 @@
+"""DARTS over connections: gates, bilevel steps and the threshold rule."""

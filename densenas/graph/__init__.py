@@ -1,0 +1,1 @@
+"""What a network computes and what that costs."""

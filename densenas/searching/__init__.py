@@ -1,1 +1,0 @@
-"""DARTS, the rules that derive a genotype, repair, and control genotypes."""

@@ -1,0 +1,69 @@
+"""Scoring a model on a folder of images."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from densenas.tasks.sr.cache import Cache, Progress
+from densenas.tasks.sr.dataset import read_folders, scorable
+from densenas.tasks.sr.listing import listed
+from densenas.tasks.sr.metrics import mean_scores, score
+from densenas.tasks.sr.pairs import text_digest
+from densenas.tasks.sr.tiling import Enlarger
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over a set of images."""
+
+    psnr: float
+    ssim: float
+    linf: float
+    images: int
+    per_image: dict[str, dict[str, float]]
+    seen: list[str]
+    """The images that the model was also trained on."""
+    notes: list[str]
+    """What the user should be told, `seen` included."""
+
+
+class ScoringSet:
+    """A folder of images, checked and decoded once, on which any number of models can be scored."""
+
+    def __init__(
+        self,
+        folder: Path,
+        scale: int,
+        *,
+        cache: Path | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.folder = Path(folder)
+        self.scale = scale
+        pairs, notes = read_folders([self.folder], scale, Cache(cache, progress))
+        self.pairs, more_notes = scorable(pairs, scale, self.folder)
+        self.notes = notes + more_notes
+        self.fingerprint = text_digest(sorted(pair.content for pair in self.pairs))
+
+    def score(self, model: nn.Module, trained_on: Collection[str] = ()) -> Scores:
+        enlarge = Enlarger(model, self.scale)
+        per_image = {p.name: score(enlarge(p.small), p.large, self.scale) for p in self.pairs}
+        known = set(trained_on)
+        seen = [pair.name for pair in self.pairs if pair.digest in known]
+        warning = f"The score is too high, as the model was trained on {listed(seen)}."
+        return Scores(
+            **mean_scores(per_image.values()),
+            images=len(per_image),
+            per_image=per_image,
+            seen=seen,
+            notes=[*self.notes, warning] if seen else [*self.notes],
+        )
+
+
+def evaluate_folder(
+    model: nn.Module, scale: int, folder: Path, *, trained_on: Collection[str] = ()
+) -> Scores:
+    """Scores `model` on the images under `folder`. `trained_on` is a task's list of that name."""
+    return ScoringSet(folder, scale).score(model, trained_on)

@@ -1,0 +1,35 @@
+"""Reduced copies of training images, which show their detail at other sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from densenas.errors import DenseNASError
+from densenas.tasks.sr.bicubic import zoomed
+from densenas.tasks.sr.cache import Cache
+from densenas.tasks.sr.pairs import Pair, pair_of, text_digest
+
+
+@dataclass(frozen=True)
+class Zoomed:
+    original: Pair
+    zoom: float
+
+    def stamp(self) -> str:
+        return f"{self.original.digest} at {self.zoom}"
+
+    def read(self, scale: int) -> Pair:
+        return pair_of(self.stamp(), zoomed(self.original.large, self.zoom), scale)
+
+
+def with_zooms(
+    pairs: Sequence[Pair], zooms: Sequence[float], scale: int, patch: int, cache: Cache
+) -> list[Pair]:
+    """`pairs`, and each at each zoom at which it still holds a patch."""
+    if zooms and any(pair.small_digest for pair in pairs):
+        raise DenseNASError(
+            "data.zooms makes small images by bicubic reduction, but these images bring their own."
+            " Drop data.zooms, or give the folder of large images alone."
+        )
+    copies = [Zoomed(pair, zoom) for pair in pairs for zoom in zooms if pair.side * zoom > patch]
+    title = f"zooms {text_digest(copy.stamp() for copy in copies)}"
+    return [*pairs, *(cache.pairs(title, copies, scale) if copies else [])]

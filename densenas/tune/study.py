@@ -1,0 +1,118 @@
+"""A study on disk, which several processes share.
+
+Each trial has a record of its own, written atomically, and a lock that its process holds. The
+study's lock is held only while records are read or written.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from densenas.errors import DenseNASError
+from densenas.runs.run_folder import changes
+from densenas.stored import JsonFile, write_json
+from densenas.tune.plan import Plan
+from densenas.tune.trial import Trial
+
+USUAL_TRIALS = 20
+
+
+class Study:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path / "study.json"
+        self.lock = FileLock(path / ".lock")
+
+    def read(self) -> dict[str, Any]:
+        """Empty for a study that has not begun."""
+        # Looked for first: a process that is creating the study writes study.json before all else.
+        has_files = self.path.is_file() or any(self.path.glob("[!.]*"))
+        if self._file.is_file():
+            return JsonFile(self._file, "study").content
+        if has_files:
+            raise DenseNASError(
+                f"{self.path} holds other files than a study. Give --run a new or empty folder."
+            )
+        return {}
+
+    def join(self, plan: Plan, total: int | None) -> None:
+        """Creates the study, or checks that `plan` is its own. `total` replaces the study's."""
+        record = {
+            "max_params": plan.max_params,
+            "ranges": plan.written_ranges,
+            "settings": plan.setup.config.flat(),
+            "identity": plan.setup.identity,
+        }
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.lock:
+            stored = self.read()
+            if stored and (differences := _differences(stored, record)):
+                raise DenseNASError(
+                    f"{self.path} was started with other settings: {'; '.join(differences[:4])}.\n"
+                    "Use another --run, or go back to the study's own settings."
+                )
+            total = total or stored.get("trials", USUAL_TRIALS)
+            if total < (begun := len(self.trials())):
+                raise DenseNASError(
+                    f"{self.path} has {begun} trials already. Give --trials {begun} or more."
+                )
+            write_json(self._file, "study", {"trials": total} | record)
+
+    @property
+    def total(self) -> int:
+        return self.read()["trials"]
+
+    @property
+    def finished(self) -> bool:
+        return sum(trial.state != "running" for trial in self.trials()) >= self.total
+
+    def folder(self, number: int) -> Path:
+        """A trial's run folder."""
+        return self.path / "trials" / str(number)
+
+    def trials(self) -> list[Trial]:
+        with self.lock:
+            count = len(list(self.path.glob("trials/[0-9]*.json")))
+            records = [JsonFile(self._record(n), "trial").content for n in range(count)]
+        return [Trial(**{f.name: record[f.name] for f in fields(Trial)}) for record in records]
+
+    def save(self, trial: Trial) -> None:
+        with self.lock:
+            write_json(self._record(trial.number), "trial", asdict(trial))
+
+    @contextmanager
+    def claim(self, propose: Callable[[list[Trial]], Trial]) -> Iterator[Trial | None]:
+        """A trial whose process has gone, or else a new one. None if others have the rest."""
+        with ExitStack() as held:
+            with self.lock:
+                trials = self.trials()
+                running = (trial for trial in trials if trial.state == "running")
+                trial = next((t for t in running if self._hold(t.number, held)), None)
+                if trial is None and len(trials) < self.total and self._hold(len(trials), held):
+                    trial = propose(trials)
+                    self.save(trial)
+            yield trial
+
+    def _hold(self, number: int, held: ExitStack) -> bool:
+        """The system frees a lock when its holder dies, so one that is taken has a live owner."""
+        (self.path / "trials").mkdir(exist_ok=True)
+        with suppress(Timeout):
+            held.enter_context(FileLock(self.path / "trials" / f".{number}.lock", timeout=0))
+            return True
+        return False
+
+    def _record(self, number: int) -> Path:
+        return self.folder(number).with_suffix(".json")
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    keys = sorted(before["ranges"].keys() | after["ranges"].keys())
+
+    def deciding(record: dict[str, Any]) -> dict[str, Any]:
+        ranges = {f"the range of {key}": record["ranges"].get(key) for key in keys}
+        return {"--max-params": record["max_params"]} | ranges | record["identity"]
+
+    return list(changes(deciding(before), deciding(after)).values())

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from densenas.errors import DenseNASError, Diverged
+from densenas.tasks.sr.bicubic import Bicubic
+from densenas.tasks.sr.distillation import ImageDistillation
+from densenas.tasks.sr.probing import MAX_REACH, reach
+from densenas.tasks.sr.tiling import Enlarger
+
+
+def plain(depth, dilation=1):
+    layers = [nn.Conv2d(3, 3, 3, padding=dilation, dilation=dilation) for _ in range(depth)]
+    for layer in layers:  # Blurs, so that far pixels count and nothing is clamped.
+        nn.init.uniform_(layer.weight, 0, 2 / 27)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(*layers, nn.Upsample(scale_factor=2))
+
+
+def unshuffling(factor):
+    mix = nn.Conv2d(3 * factor**2, 12 * factor**2, 5, padding=2)
+    return nn.Sequential(nn.PixelUnshuffle(factor), mix, nn.Sigmoid(), nn.PixelShuffle(2 * factor))
+
+
+class Viewing(nn.Conv2d):
+    """Like many published models, it reshapes activations with `view`."""
+
+    def __init__(self):
+        super().__init__(3, 12, 3, padding=1)
+
+    def forward(self, images):
+        features = super().forward(images)
+        return torch.pixel_shuffle(features.view(len(images), -1).view_as(features), 2)
+
+
+def noise(height, width, channels=3):
+    return np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
+
+
+@pytest.mark.parametrize(("depth", "dilation"), [(0, 1), (5, 1), (8, 3), (11, 10)])
+def test_reach_is_the_radius_of_the_receptive_field(depth, dilation):
+    assert reach(plain(depth, dilation), 2, grid=8) == depth * dilation
+
+
+def test_reach_sees_through_dead_relus_and_zero_weights():
+    dead, zero = nn.Conv2d(3, 3, 7, padding=3), nn.Conv2d(3, 12, (1, 9), padding=(0, 4))
+    nn.init.constant_(dead.bias, -100)
+    nn.init.zeros_(zero.weight)
+    assert reach(nn.Sequential(dead, nn.ReLU(), zero, nn.PixelShuffle(2)), 2, grid=8) == 7
+
+
+def test_a_model_that_sees_everything_gets_the_widest_overlap(nearest):
+    assert Enlarger(nn.Sequential(nn.GroupNorm(1, 3), nearest), 2).overlap == MAX_REACH
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: plain(3, 4), lambda: unshuffling(2), lambda: unshuffling(3), lambda: Bicubic(2)],
+)
+@given(height=st.integers(1, 70), width=st.integers(1, 70), tile=st.integers(9, 40))
+def test_tiles_give_what_the_whole_image_gives(make, height, width, tile):
+    model, pixels = make(), noise(height, width)
+    tiled, whole = Enlarger(model, 2, tile)(pixels), Enlarger(model, 2)(pixels)
+    assert tiled.shape == (2 * height, 2 * width, 3)
+    assert np.abs(tiled.astype(int) - whole).max() <= 1
+
+
+@pytest.mark.parametrize("tile", [None, 16])
+def test_a_model_may_call_view(tile):
+    model, twin, pixels = Viewing(), nn.Conv2d(3, 12, 3, padding=1), noise(20, 37)
+    twin.load_state_dict(model.state_dict())
+    expected = Enlarger(nn.Sequential(twin, nn.PixelShuffle(2)), 2)(pixels)
+    assert np.abs(Enlarger(model, 2, tile)(pixels).astype(int) - expected).max() <= 1
+
+
+def test_a_teacher_may_call_view():
+    teacher, images = Viewing(), torch.rand(2, 3, 8, 8)
+    batch = (images.contiguous(memory_format=torch.channels_last),)
+    assert ImageDistillation(teacher).loss(teacher(images), batch) < 1e-6
+
+
+def test_a_large_image_is_tiled_unasked(nearest):
+    pixels, sides = noise(300, 900, 1), []
+    nearest.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
+    assert np.array_equal(Enlarger(nearest, 2)(pixels), pixels.repeat(2, 0).repeat(2, 1))
+    assert max(sides) == 256
+
+
+def test_the_model_runs_in_eval_mode_and_is_left_as_it_was(nearest):
+    model, pixels = nn.Sequential(nn.Dropout(), nearest.eval()), noise(9, 9)
+    assert np.array_equal(Enlarger(model, 2)(pixels)[::2, ::2], pixels)
+    assert [layer.training for layer in model] == [True, False]
+
+
+@pytest.mark.parametrize("model", [Bicubic(3), nn.Conv2d(1, 4, 1)])
+def test_a_model_of_another_kind_is_refused(model):
+    with pytest.raises(DenseNASError, match="does not enlarge RGB images ×2"):
+        Enlarger(model, 2)
+
+
+def test_an_output_that_is_not_finite_never_becomes_a_picture():
+    model = plain(1)
+    nn.init.constant_(model[0].bias, torch.nan)
+    with pytest.raises(Diverged):
+        Enlarger(model, 2)(noise(4, 4))
