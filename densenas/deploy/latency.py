@@ -16,8 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from densenas.deploy.folding import fold_scales
 from densenas.deploy.onnx_file import export
 from densenas.errors import DenseNASError
-from densenas.graph.cost import placed_like
-from densenas.training.devices import Layout
+from densenas.graph.running import Layout, placed_like
 
 Runtime = Literal["torch", "onnx"]
 MOST_ROUNDS = 200

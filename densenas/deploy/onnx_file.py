@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from densenas.deploy.folding import fold_scales
 from densenas.errors import DenseNASError
 from densenas.files import atomic
-from densenas.graph.cost import placed_like
+from densenas.graph.running import placed_like
 
 
 def require_onnx() -> None:

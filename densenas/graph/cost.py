@@ -2,15 +2,14 @@
 
 import copy
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from densenas.space.tracing import mode
+from densenas.graph.running import mode, placed_like
 
 Measure = Literal["params", "multi_adds"]
 
@@ -27,22 +26,6 @@ class Cost:
 
     def __getitem__(self, measure: Measure) -> int:
         return self.params if measure == "params" else self.multi_adds
-
-
-def placed_like(model: nn.Module, values: Any) -> Any:
-    """`values` with each tensor on the model's device, and floats in its precision."""
-    held = chain(model.parameters(), model.buffers())
-    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
-    if like is None:
-        return values
-
-    def place(tensor: Tensor) -> Tensor:
-        if like.is_cuda and tensor.is_cpu:  # so that the copy need not wait
-            tensor = tensor.pin_memory()
-        dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
-
-    return tree_map_only(Tensor, place, values)
 
 
 def count_multi_adds(module: fx.GraphModule, example: tuple[Any, ...]) -> dict[str, int]:

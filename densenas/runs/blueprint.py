@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from densenas.errors import DenseNASError
+from densenas.graph.running import seeded
 from densenas.runs.spaces import Space
 from densenas.settings import Settings
 from densenas.space.junction import Junction
 from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
 from densenas.tasks.sr.task import example_720p
-from densenas.training.devices import seeded
 
 MAX_INPUT_VALUES = 2**28
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError
+from densenas.graph.running import seeded
 from densenas.runs.spaces import Space
 from densenas.space.derived import extract
 from densenas.space.genotype import STATES, Genotype, States
 from densenas.space.junction import searched_junctions
 from densenas.space.wiring import Wiring
-from densenas.training.devices import seeded
 
 GENOTYPES = 3
 

@@ -10,7 +10,7 @@ from torch import nn
 from densenas import models
 from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
-from densenas.graph.cost import placed_like
+from densenas.graph.running import placed_like
 from densenas.runs.model_file import Model
 from densenas.runs.model_names import model_path
 from densenas.runs.setup import Setup

@@ -11,7 +11,7 @@ from torch import nn
 from densenas.deploy.latency import sized
 from densenas.deploy.onnx_file import require_onnx
 from densenas.errors import DenseNASError
-from densenas.graph.cost import placed_like
+from densenas.graph.running import mode, placed_like, quiet_trial, seeded
 from densenas.runs import user_code
 from densenas.runs.blueprint import Blueprint, described
 from densenas.runs.config import Config
@@ -19,13 +19,12 @@ from densenas.runs.session import Session
 from densenas.runs.start import Start
 from densenas.shrinking.rule import Rule
 from densenas.space.relaxing.relax import skipped
-from densenas.space.tracing import mode, quiet_trial
 from densenas.space.wiring import Wiring
 from densenas.tasks.base import BaseTask
 from densenas.tasks.sr.distillation import ImageDistillation
 from densenas.tasks.sr.settings import DataSettings
 from densenas.tasks.sr.task import SuperResolution
-from densenas.training.devices import pick_device, seeded
+from densenas.training.devices import pick_device
 
 USUAL_BUDGETS = {"quick": "33%"}
 """What a preset derives to when the user gives neither a budget nor a threshold."""

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from densenas.graph.cost import placed_like
+from densenas.graph.running import Layout, mode, placed_like
 from densenas.shrinking.features import MAX_COLUMNS
 from densenas.space.junction import Junction
-from densenas.space.tracing import mode
 from densenas.tasks.base import BaseTask, Batch, batch_size
-from densenas.training.devices import Layout
 
 FEWEST_SAMPLES, MOST_SAMPLES = 96, 2048
 FEWEST_BATCHES = 12

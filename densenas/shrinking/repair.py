@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from densenas.graph.running import mode
 from densenas.shrinking.calibration import Calibration
 from densenas.shrinking.refitting import norm_inputs, refit, renormalise
 from densenas.space.aliasing import private_layers
 from densenas.space.genotype import Genotype
-from densenas.space.tracing import mode
 from densenas.space.wiring import Wiring
 
 MEMORY = 2**30

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
+from densenas.graph.running import mode, seeded
 from densenas.shrinking.calibration import Calibration
 from densenas.shrinking.features import Features
 from densenas.space.genotype import State
 from densenas.space.junction import Junction
-from densenas.space.tracing import mode
 from densenas.space.wiring import Wiring
-from densenas.training.devices import seeded
 from densenas.training.stepper import gradients
 
 MEMORY = 2**29

@@ -1,31 +1,12 @@
 """A search space as a `torch.fx` graph whose junctions are leaves."""
 
 import copy
-import io
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 
 from torch import fx, nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.running import mode
 from densenas.space.junction import Junction
-
-
-@contextmanager
-def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Puts `model` in a mode, and each of its modules back afterwards."""
-    before = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training
-
-
-def quiet_trial() -> AbstractContextManager[object]:
-    """Around a call that may well fail: a graph module prints its traceback before it raises."""
-    return redirect_stderr(io.StringIO())
 
 
 def trace(model: nn.Module) -> fx.GraphModule:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from densenas.space.tracing import mode
+from densenas.graph.running import mode
 
 Batch = Any
 """Tensors, nested in tuples, lists and dicts, with one sample a row."""
@@ -64,6 +64,13 @@ class BaseTask(ABC):
     def representative_batches(self, seed: int) -> Iterator[Batch]:
         """Training batches of which the first few already stand for all."""
         return self.batches("all", seed)
+
+    def one_pass(self, seed: int) -> Iterator[Batch]:
+        """Training batches in random order, with no sample twice.
+
+        It ends with the samples. A task that draws new ones for ever, such as crops, never does.
+        """
+        return self.representative_batches(seed)
 
     def batch_loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         return self.loss(model(*self.inputs(batch)), batch)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DistributedSampler
 
 from densenas.errors import DenseNASError, suggestion
-from densenas.graph.cost import placed_like
+from densenas.graph.running import placed_like
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, Batch, Part, batch_size
 
@@ -84,6 +84,9 @@ class Task(BaseTask):
 
     def representative_batches(self, seed: int) -> Iterator[Batch]:
         return loaders.stream(loaders.mixed(self._train), seed)
+
+    def one_pass(self, seed: int) -> Iterator[Batch]:
+        return loaders.epoch(loaders.each_once(self._train, seed), seed, 0)
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
         return tuple(_items(batch)[key] for key in self._inputs)

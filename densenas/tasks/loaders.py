@@ -3,15 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
 from typing import Any, TypeGuard
 
-import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from densenas.errors import DenseNASError
+from densenas.graph.running import seeded
 from densenas.tasks.base import Batch
-from densenas.training.devices import seeded
 
 ALPHA_SHARE = 0.25
 
@@ -32,10 +30,10 @@ def epoch(loader: Iterable[Batch], seed: int, number: int) -> Iterator[Batch]:
     for holder in (loader, sampler, getattr(sampler, "whole", None)):
         if generator := getattr(holder, "generator", None):
             generator.manual_seed(seeds.getrandbits(32))
-    with _every_generator_seeded(seeds.getrandbits(32)):
+    with seeded(seeds.getrandbits(32)):
         batches = iter(loader)
     for index in itertools.count():
-        with _every_generator_seeded(seeds.getrandbits(32)):
+        with seeded(seeds.getrandbits(32)):
             batch = next(batches, None)
         if batch is None and index == 0:
             raise DenseNASError("A data loader gave no batch. Check its size and drop_last.")
@@ -50,9 +48,8 @@ def split(loader: Iterable[Batch]) -> tuple[Iterable[Batch], Iterable[Batch]]:
         weights, alpha = _partition(len(loader))
         return [loader[i] for i in sorted(weights)], [loader[i] for i in sorted(alpha)]
     if _can_resample(loader):
-        # A sampler may draw from only a part of its dataset.
-        drawn = sorted(set(getattr(loader.sampler, "indices", range(len(loader.dataset)))))  # type: ignore[arg-type]
-        own, other = ({int(drawn[i]) for i in part} for part in _partition(len(drawn)))
+        drawn = _drawable(loader)
+        own, other = ({drawn[i] for i in part} for part in _partition(len(drawn)))
         sampler = loader.sampler
         return _resampled(loader, _Only(sampler, own)), _resampled(loader, _Only(sampler, other))
     raise DenseNASError(
@@ -68,6 +65,25 @@ def mixed(loader: Iterable[Batch]) -> Iterable[Batch]:
     if _can_resample(loader) and isinstance(loader.sampler, SequentialSampler):
         return _resampled(loader, RandomSampler(loader.sampler))
     return loader
+
+
+def each_once(loader: Iterable[Batch], seed: int) -> Iterable[Batch]:
+    """Every sample that `loader` can draw, once and in random order, as far as it lets us."""
+    shuffled = random.Random(seed).sample
+    if isinstance(loader, Sequence):
+        return shuffled(loader, len(loader))
+    if _can_resample(loader):
+        indices = _drawable(loader)
+        return _resampled(loader, shuffled(indices, len(indices)), drop_last=False)
+    return loader
+
+
+def _drawable(loader: DataLoader[Any]) -> list[int]:
+    """A sampler may draw from only a part of its dataset."""
+    sampler: Any = loader.sampler
+    every = range(len(loader.dataset))  # type: ignore[arg-type]
+    listed = sampler if isinstance(sampler, Sequence) else getattr(sampler, "indices", every)
+    return sorted({int(index) for index in listed})
 
 
 def _can_resample(loader: Iterable[Batch]) -> TypeGuard[DataLoader[Any]]:
@@ -98,29 +114,15 @@ class _Only:
         return itertools.islice(itertools.cycle(own), len(self))
 
 
-def _resampled(loader: DataLoader[Any], sampler: Any) -> Iterable[Batch]:
+def _resampled(loader: DataLoader[Any], sampler: Any, drop_last: bool = True) -> Iterable[Batch]:
     return DataLoader(
         loader.dataset,
         loader.batch_size,
         sampler=sampler,
         # A last batch of one sample would break batch normalisation.
-        drop_last=len(sampler) > (loader.batch_size or 0),
+        drop_last=drop_last and len(sampler) > (loader.batch_size or 0),
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         pin_memory=loader.pin_memory,
         worker_init_fn=loader.worker_init_fn,
     )
-
-
-@contextmanager
-def _every_generator_seeded(seed: int) -> Iterator[None]:
-    """Datasets augment with any of these three."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        with seeded(seed):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

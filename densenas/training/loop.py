@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError, Diverged, Stopped
+from densenas.graph.running import mode, seeded
 from densenas.space.channelwise import NORMS
-from densenas.space.tracing import mode
 from densenas.tasks.base import BaseTask, Batch, Part, validate
 from densenas.training import ranks
-from densenas.training.devices import pick_device, seeded
+from densenas.training.devices import pick_device
 from densenas.training.optimizers import restore
 from densenas.training.progress import Callback, Progress
 from densenas.training.settings import TrainSettings

@@ -10,11 +10,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
-from densenas.graph.cost import placed_like
+from densenas.graph.running import Layout, placed_like
 from densenas.space.junction import searched_junctions
 from densenas.tasks.base import BaseTask, Batch
 from densenas.training import ranks
-from densenas.training.devices import Layout
 from densenas.training.optimizers import hidden_matrices, laid_out_like, make_optimizers
 from densenas.training.replay import Replay, surely_repeats
 from densenas.training.settings import TrainSettings

@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.graph.running import devices_of, seeded
 from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
 from densenas.space.relaxing import checking
@@ -16,7 +17,7 @@ from densenas.space.relaxing.merging import MODE
 from densenas.space.relaxing.rewriting import insert_junctions
 from densenas.space.relaxing.runtime import Mode
 from densenas.space.relaxing.sites import find_sites
-from densenas.space.relaxing.subject import Subject, describe, fixed_randomness
+from densenas.space.relaxing.subject import Subject, describe
 from densenas.space.relaxing.trace import Trace, ancestors
 from densenas.space.relaxing.tracing import Tracing, weight_uses
 
@@ -58,7 +59,7 @@ def relax(
     example = Example.of(example_input)
     example.bind(model)
     included, excluded = _matcher(model, include, empty=True), _matcher(model, exclude, empty=False)
-    with torch.inference_mode(False), fixed_randomness(model):
+    with torch.inference_mode(False), seeded(0, *devices_of(model)):
         return _relax(
             Subject(model), example, excluded, lambda name: included(name) and not excluded(name)
         )

@@ -2,18 +2,17 @@
 
 import copy
 import inspect
-import random
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.running import devices_of, mode, seeded
 from densenas.space.relaxing import frames
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.live import live_casts
@@ -71,40 +70,26 @@ class Subject:
 @contextmanager
 def rehearsal(model: nn.Module, training: bool) -> Iterator[None]:
     """Within it, `model` is in that mode, draws fixed random numbers and keeps no change."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = [(m, n, b, b.clone()) for m in modes for n, b in m.named_buffers(recurse=False)]
+    buffers = [
+        (m, n, b, b.clone()) for m in model.modules() for n, b in m.named_buffers(recurse=False)
+    ]
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
         # Rather than no_grad, which would hide where the model itself uses it.
         for parameter in learning:
             parameter.requires_grad_(False)
-        with fixed_randomness(model), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            model.train(training)
+        with (
+            mode(model, training=training),
+            seeded(0, *devices_of(model)),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         for parameter in learning:
             parameter.requires_grad_(True)
-        for module, mode in modes.items():
-            module.training = mode
         for module, name, buffer, before in buffers:
             setattr(module, name, buffer.copy_(before))
-
-
-@contextmanager
-def fixed_randomness(model: nn.Module) -> Iterator[None]:
-    gpus = sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(0)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(0)
-            random.seed(0)
-            np.random.seed(0)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def describe(error: Exception) -> str:
@@ -161,5 +146,5 @@ def _keep_frozen_modes(model: nn.Module) -> None:
         vars(module)["train"] = partial(_stay_in_eval, module)
 
 
-def _stay_in_eval(module: nn.Module, mode: bool = True) -> nn.Module:
+def _stay_in_eval(module: nn.Module, *_: Any, **__: Any) -> nn.Module:
     return nn.Module.train(module, False)

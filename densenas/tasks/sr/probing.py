@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
-from densenas.graph.cost import placed_like
-from densenas.space.tracing import mode, quiet_trial
+from densenas.graph.running import mode, placed_like, quiet_trial
 
 MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""

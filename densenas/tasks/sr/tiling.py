@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from densenas.errors import Diverged
-from densenas.graph.cost import placed_like
+from densenas.graph.running import placed_like
 from densenas.tasks.sr.cache import Progress
 from densenas.tasks.sr.probing import evaluating, reach, size_multiple, takes_channels_last
 

@@ -1,0 +1,87 @@
+"""Walks over batches and outputs: pytree's, extended to dataclasses and other objects."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten_with_path, tree_map
+
+TreePath = tuple[Any, ...]
+"""The keys, indices and attribute names that lead to a leaf."""
+
+
+def leaves(value: Any) -> dict[TreePath, Any]:
+    """Every leaf of `value` by its path. An object that holds no tensor is one leaf."""
+    return _leaves(value, frozenset())
+
+
+def tensors(value: Any) -> dict[TreePath, Tensor]:
+    return {path: leaf for path, leaf in leaves(value).items() if isinstance(leaf, Tensor)}
+
+
+def floating_tensors(value: Any) -> dict[TreePath, Tensor]:
+    """The floating tensors of any output, by path. A key and an attribute give the same path.
+
+    >>> import torch
+    >>> list(floating_tensors({"maps": [torch.ones(1), torch.ones(1)], "ids": torch.arange(1)}))
+    [('maps', 0), ('maps', 1)]
+    """
+    return {path: leaf for path, leaf in tensors(value).items() if leaf.is_floating_point()}
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, of the same types, with `function` applied to each tensor."""
+    return _mapped(function, value, frozenset())
+
+
+def members(value: Any) -> dict[Any, Any]:
+    """The items of a mapping or a sequence, or the attributes of an object, by key."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if isinstance(value, Tensor | nn.Module | ModuleType) or callable(value):
+        return {}
+    declared = [field.name for field in fields(value)] if is_dataclass(value) else []
+    slots = [name for name in getattr(value, "__slots__", ()) if not name.startswith("__")]
+    names = [*declared, *slots, *getattr(value, "__dict__", ())]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
+    """`around` has the ids of the objects being walked, which may refer to each other."""
+    found = {}
+    for keys, leaf in tree_flatten_with_path(value)[0]:
+        path = tuple(next(iter(vars(key).values())) for key in keys)
+        held = {} if id(leaf) in around else members(leaf)
+        inner = _leaves(held, around | {id(leaf)}) if held else {}
+        if any(isinstance(each, Tensor) for each in inner.values()):
+            found |= {(*path, *rest): each for rest, each in inner.items()}
+        else:
+            found[path] = leaf
+    return found
+
+
+def _mapped(function: Callable[[Tensor], Any], value: Any, around: frozenset[int]) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if id(leaf) in around or not members(leaf) or not tensors(leaf):
+            return leaf
+        new = _mapped(function, members(leaf), around | {id(leaf)})
+        if isinstance(leaf, tuple | list):
+            return type(leaf)(new.values())
+        if isinstance(leaf, Mapping) and not hasattr(leaf, "__setitem__"):
+            return new
+        twin = copy.copy(leaf)
+        for key, item in new.items():
+            if isinstance(twin, Mapping):
+                twin[key] = item  # type: ignore[index]
+            else:
+                object.__setattr__(twin, key, item)  # a dataclass may be frozen
+        return twin
+
+    return tree_map(visit, value)

@@ -1,0 +1,164 @@
+"""Calling any model: its mode, its random numbers, and the place and layout of its inputs."""
+
+import inspect
+import io
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from itertools import chain
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import SequenceKey, register_pytree_node
+
+from densenas.graph.nested import map_tensors
+
+T = TypeVar("T")
+
+
+class NamedInputs(tuple):
+    """A model's arguments in order, with the names that they had in their batch."""
+
+    names: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, values: Iterable[Any], names: Iterable[Any]) -> Self:
+        inputs = cls(values)
+        inputs.names = tuple(names)
+        return inputs
+
+
+register_pytree_node(
+    NamedInputs,
+    lambda inputs: (list(inputs), inputs.names),
+    NamedInputs.of,
+    flatten_with_keys_fn=lambda own: ([(SequenceKey(i), x) for i, x in enumerate(own)], own.names),
+)
+
+
+def arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`inputs` as positional and keyword arguments of `model`.
+
+    A tuple is positional, a mapping is keywords, and anything else is the one argument.
+    `NamedInputs` go by keyword from the point where `forward` has all their names.
+    """
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    if not isinstance(inputs, NamedInputs):
+        return inputs if type(inputs) is tuple else (inputs,), {}
+    signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
+    named = list(zip(inputs.names, inputs, strict=True))
+    declared = {
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    first = max((i + 1 for i, (name, _) in enumerate(named) if name not in declared), default=0)
+    for split in (first, *range(len(named))):  # **kwargs may take what has no position
+        try:
+            signature.bind(*inputs[:split], **dict(named[split:]))
+        except TypeError:
+            continue
+        return inputs[:split], dict(named[split:])
+    return tuple(inputs), {}
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    args, kwargs = arguments(model, inputs)
+    return model(*args, **kwargs)
+
+
+@contextmanager
+def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Puts `model` in a mode, and each of its modules back afterwards."""
+    before = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
+
+
+@contextmanager
+def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
+    """Seeds Python, NumPy, and torch on the CPU and `devices`, and restores them afterwards."""
+    gpus = [device for device in set(devices) if device.type in ("cuda", "mps")]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            if gpu.type == "cuda":
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
+            else:
+                torch.mps.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def devices_of(model: nn.Module) -> set[torch.device]:
+    return {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+
+
+def quiet_trial() -> AbstractContextManager[object]:
+    """Around a call that may well fail: a graph module prints its traceback before it raises."""
+    return redirect_stderr(io.StringIO())
+
+
+def placed_like(model: nn.Module, values: T, *, cast: bool = True) -> T:
+    """`values` with each tensor on the model's device and, with `cast`, floats in its precision."""
+    held = chain(model.parameters(), model.buffers())
+    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
+    if like is None:
+        return values
+
+    def place(tensor: Tensor) -> Tensor:
+        if like.is_cuda and tensor.is_cpu:  # so that the copy need not wait
+            tensor = tensor.pin_memory()
+        dtype = like.dtype if cast and tensor.is_floating_point() else tensor.dtype
+        return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
+
+    return map_tensors(place, values)
+
+
+class Layout:
+    """Lays a model's 4-D inputs out channels-last, unless it then fails, as `view` makes it."""
+
+    def __init__(
+        self, model: nn.Module, example: Any, modes: Iterable[bool] = (False, True)
+    ) -> None:
+        """Tries `example` with each of `modes` as `model.training`."""
+        self.channels_last = True
+        last, plain = self(example), map_tensors(Tensor.contiguous, example)
+        self.channels_last = all(
+            _runs(model, last, training) or not _runs(model, plain, training) for training in modes
+        )
+
+    def __call__(self, inputs: T) -> T:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+
+        def lay_out(x: Tensor) -> Tensor:
+            is_picture = x.ndim == 4 and x.is_floating_point()
+            return x.contiguous(memory_format=layout) if is_picture else x
+
+        return map_tensors(lay_out, inputs)
+
+
+def _runs(model: nn.Module, inputs: Any, training: bool) -> bool:
+    """Leaves the model's statistics, the inputs and the random state as they were."""
+    buffers, inputs = map_tensors(Tensor.clone, (dict(model.named_buffers()), inputs))
+    try:
+        with mode(model, training=training), torch.no_grad(), quiet_trial():  # noqa: SIM117
+            with seeded(0, *devices_of(model)):
+                functional_call(model, buffers, *arguments(model, inputs))
+    except (RuntimeError, ValueError):
+        return False
+    return True
