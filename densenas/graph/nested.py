@@ -55,7 +55,7 @@ def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
     """`around` has the ids of the objects being walked, which may refer to each other."""
     found = {}
     for keys, leaf in tree_flatten_with_path(value)[0]:
-        path = tuple(next(iter(vars(key).values())) for key in keys)
+        path = tuple(members(key).popitem()[1] for key in keys)
         held = {} if id(leaf) in around else members(leaf)
         inner = _leaves(held, around | {id(leaf)}) if held else {}
         if any(isinstance(each, Tensor) for each in inner.values()):
