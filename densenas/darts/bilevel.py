@@ -9,24 +9,28 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from densenas.space.kernels import QuickSecondDerivatives
+from densenas.darts.gates import probed
+from densenas.darts.kernels import QuickSecondDerivatives
+from densenas.space.junction import searched_junctions
 from densenas.tasks.base import Batch
 from densenas.training import ranks
 from densenas.training.stepper import Stepper, gradients
 
 
 class AlphaGradient:
-    """Every pass here runs on copies of the buffers, so normalisation statistics stay alone."""
+    """Every pass here runs on copies of the buffers, so running statistics do not change."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
+        self._junctions = searched_junctions(stepper.model).values()
+        self.alphas = [junction.alpha for junction in self._junctions if junction.alpha is not None]
         self._compiled_call = stepper.compiled(self._call)
 
     def first_order(self, alpha_batch: Batch) -> list[Tensor]:
-        # With constant weights, junctions skip the weights' gradients.
         constant = {name: weight.detach() for name, weight in self.stepper.weights.items()}
-        loss = self._loss(self._compiled_call, constant, alpha_batch)
-        return ranks.mean(gradients(loss, self.stepper.alphas))
+        with probed(self._junctions):
+            loss = self._loss(self._compiled_call, constant, alpha_batch)
+        return ranks.mean(gradients(loss, self.alphas))
 
     def second_order(
         self, weight_batch: Batch, alpha_batch: Batch, rate: float | Tensor
@@ -43,7 +47,7 @@ class AlphaGradient:
         Both are this rank's part. Each gradient that feeds a later one is averaged over the ranks
         first, since the mean of the ranks' finished results would be another number.
         """
-        weights, alphas = self.stepper.weights, self.stepper.alphas
+        weights, alphas = self.stepper.weights, self.alphas
         # Fused attention has no second derivative.
         with sdpa_kernel(SDPBackend.MATH), QuickSecondDerivatives():
             training_loss = self._loss(self._call, {}, weight_batch)

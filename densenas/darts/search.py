@@ -51,7 +51,7 @@ class Search(Loop):
         super().__init__(model, task, settings, seed, device)
         self.threshold = threshold
         self.gradient = AlphaGradient(self.stepper)
-        self.alpha_optimizer = adam(self.stepper.alphas, lr=settings.alpha_lr, betas=(0.5, 0.999))
+        self.alpha_optimizer = adam(self.gradient.alphas, lr=settings.alpha_lr, betas=(0.5, 0.999))
         self.optimizers.append(self.alpha_optimizer)
         self._alpha_step = self.stepper.replayed(self._step_alpha, [self.alpha_optimizer])
         self._states = threshold_states(self.wiring.shares(), threshold)
@@ -91,13 +91,13 @@ class Search(Loop):
             grads = self.gradient.first_order(alpha_batch)
         else:
             grads = self.gradient.second_order(weight_batch, alpha_batch, self.stepper.rate)
-        for alpha, grad in zip(self.stepper.alphas, grads, strict=True):
+        for alpha, grad in zip(self.gradient.alphas, grads, strict=True):
             alpha.grad = grad.contiguous()
         self.alpha_optimizer.step()
         self.alpha_optimizer.zero_grad()
 
     def _watch_genotype(self) -> None:
-        """A genotype that has never changed has not settled: α has yet to move."""
+        """Starts the cool-down once the genotype has changed, and then stood still for long."""
         states, steps = threshold_states(self.wiring.shares(), self.threshold), self.settings.steps
         patience = self.settings.patience * steps
         if states != self._states:

@@ -47,8 +47,8 @@ def scored_on(names: Sequence[str]) -> str:
 
 def _size(contents: Contents, materials: Materials) -> Size | None:
     """A derivation's size is that at the run's own scale, which the model's may not be."""
-    genotype = materials.model and materials.model.genotype
-    return size_of(genotype, genotype.wiring) if genotype and genotype.wiring else contents.derived
+    model = materials.model
+    return size_of(model.genotype, model.wiring) if model else contents.derived
 
 
 def _lead(contents: Contents, board: Board, metric: Metric) -> str:

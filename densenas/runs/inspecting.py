@@ -31,9 +31,8 @@ def size(
     if settings:
         raise DenseNASError(f"A model has its settings in it. Give a model or {settings[0]}.")
     path = model_path(model_name(model, run, session))
-    found = Model.open(path, request.value("space.name")).genotype
-    assert found.wiring is not None
-    return size_of(found, found.wiring)
+    found = Model.open(path, request.value("space.name"))
+    return size_of(found.genotype, found.wiring)
 
 
 def plot_model(

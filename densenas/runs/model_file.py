@@ -16,6 +16,7 @@ from densenas.runs.run_folder import RunFolder
 from densenas.settings import SettingError, Settings
 from densenas.space.derived import extract
 from densenas.space.genotype import Genotype, States
+from densenas.space.wiring import Wiring
 from densenas.training.tensor_files import read_tensors, write_tensors
 
 
@@ -36,6 +37,10 @@ class Model:
     blueprint: Blueprint
     trained_on: list[str]
     """Hashes of the training images, so that a score on one of them can say so."""
+
+    @property
+    def wiring(self) -> Wiring:
+        return self.blueprint.wiring(self.blueprint.supernet())
 
     def save(self, path: Path) -> None:
         metadata = _Metadata(

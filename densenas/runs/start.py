@@ -40,9 +40,8 @@ class Start:
             )
         if kept := Derived.find(file.parent):
             return kept
-        assert genotype.wiring is not None
         derived = Derived(
-            **asdict(size_of(genotype, genotype.wiring)),
+            **asdict(size_of(genotype, self.model.wiring)),
             name=FOLDER,
             rule="the model",
             junctions=genotype.junctions,

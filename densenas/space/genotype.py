@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
-from densenas.errors import suggestion
+import densenas
+from densenas.errors import DenseNASError, suggestion
 from densenas.files import write_text
 from densenas.stored import JsonFile, header
-
-if TYPE_CHECKING:
-    from densenas.space.wiring import Wiring
 
 State = Literal["full", "pointwise", "cut"]
 STATES: tuple[State, ...] = get_args(State)
 States = dict[str, State]
 """The state of each source of one junction."""
+
+
+class GenotypeError(DenseNASError):
+    """An invalid genotype. `keys` lead to the place in it, such as a junction and a source."""
+
+    def __init__(self, problem: str, *keys: str) -> None:
+        super().__init__(problem)
+        self.keys = keys
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One node of a network's graph. Other nodes are named by their place in running order."""
+
+    inputs: tuple[int, ...]
+    junction: str | None = None
+    sources: dict[str, int] = field(default_factory=dict)
+    has_kernel: bool = False
+    reads_shape: bool = False
+
+
+@dataclass(frozen=True)
+class Outline:
+    operations: tuple[Operation, ...]
+    removed: frozenset[int]
+    """The operations that the genotype's cuts leave unread."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +61,8 @@ class Genotype:
     junctions: dict[str, States]
     shares: dict[str, dict[str, float]] = field(default_factory=dict, compare=False, repr=False)
     """softmax(α) at the end of the search, if there was one. Only pictures use it."""
-    wiring: Wiring | None = field(default=None, compare=False, repr=False)
-    """The network that it was made for, while that is at hand. Only pictures use it."""
+    outline: Outline | None = field(default=None, compare=False, repr=False)
+    """The graph around the junctions, if known. Only pictures use it, and files leave it out."""
 
     def count(self, state: State) -> int:
         return sum(list(states.values()).count(state) for states in self.junctions.values())
@@ -52,6 +77,30 @@ class Genotype:
         """The junctions that nothing reads."""
         return [name for name, states in self.junctions.items() if set(states.values()) == {"cut"}]
 
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON values that every stored form of a genotype holds."""
+        return {"junctions": self.junctions} | ({"shares": self.shares} if self.shares else {})
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any]) -> Genotype:
+        keys = ["junctions", "shares"]
+        for key in content.keys() - keys:
+            raise GenotypeError(f"unknown key '{key}'. {suggestion(key, keys)}", key)
+        junctions, shares = _rows(content, "junctions"), _rows(content, "shares")
+        if not junctions:
+            raise GenotypeError('there are no "junctions".')
+        for name, row in junctions.items():
+            for source, state in row.items():
+                if state not in STATES:
+                    problem = f"{state!r} is not a state. {suggestion(str(state), STATES)}"
+                    raise GenotypeError(problem, "junctions", name, source)
+        for name, row in shares.items():
+            for source, share in row.items():
+                if not isinstance(share, int | float) or not 0 <= share <= 1:
+                    problem = f"a share is a number from 0 to 1, not {share!r}."
+                    raise GenotypeError(problem, "shares", name, source)
+        return cls(junctions, shares)
+
     def to_json(self) -> str:
         """JSON with one junction a line, to be read and edited."""
         shares = {
@@ -59,9 +108,7 @@ class Genotype:
             for name, row in self.shares.items()
         }
         entries = [f'  "{key}": {json.dumps(value)}' for key, value in header("genotype").items()]
-        entries.append(_table("junctions", self.junctions))
-        if shares:
-            entries.append(_table("shares", shares))
+        entries += [_table(*entry) for entry in replace(self, shares=shares).to_dict().items()]
         return "{\n" + ",\n".join(entries) + "\n}\n"
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -69,30 +116,14 @@ class Genotype:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Genotype:
-        file = JsonFile(Path(path), "genotype")
-        keys = ["densenas", "format", "junctions", "shares"]
-        for key in file.content.keys() - keys:
-            raise file.error([key], f"unknown key '{key}'. {suggestion(key, keys)}")
-        junctions, shares = _rows(file, "junctions"), _rows(file, "shares")
-        if not junctions:
-            raise file.error([], 'there are no "junctions".')
-        for name, row in junctions.items():
-            for source, state in row.items():
-                if state not in STATES:
-                    problem = f"{state!r} is not a state. {suggestion(str(state), STATES)}"
-                    raise file.error(["junctions", name, source], problem)
-        for name, row in shares.items():
-            for source, share in row.items():
-                if not isinstance(share, int | float) or not 0 <= share <= 1:
-                    problem = f"a share is a number from 0 to 1, not {share!r}."
-                    raise file.error(["shares", name, source], problem)
-        return cls(junctions, shares)
+        file, heading = JsonFile(Path(path), "genotype"), header("genotype")
+        try:
+            return cls.from_dict({k: v for k, v in file.content.items() if k not in heading})
+        except GenotypeError as error:
+            raise file.error(list(error.keys), str(error)) from None
 
-    def _repr_svg_(self) -> str:
-        # Imported late: drawing sits above this package.
-        from densenas.viz.graphs import overview_svg
-
-        return overview_svg(self)
+    def _repr_svg_(self) -> str | None:
+        return densenas.plot(self)
 
 
 def _table(key: str, rows: dict[str, Any]) -> str:
@@ -100,11 +131,11 @@ def _table(key: str, rows: dict[str, Any]) -> str:
     return f'  "{key}": {{\n    ' + ",\n    ".join(lines) + "\n  }"
 
 
-def _rows(file: JsonFile, key: str) -> dict[str, dict[str, Any]]:
-    rows = file.content.get(key, {})
+def _rows(content: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    rows = content.get(key, {})
     if not isinstance(rows, dict):
-        raise file.error([key], f'"{key}" should map each junction to its sources.')
+        raise GenotypeError(f'"{key}" should map each junction to its sources.', key)
     for name, row in rows.items():
         if not isinstance(row, dict):
-            raise file.error([key, name], f"'{name}' should map each source to a value.")
+            raise GenotypeError(f"'{name}' should map each source to a value.", key, name)
     return {name: dict(row) for name, row in rows.items()}

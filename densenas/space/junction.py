@@ -1,19 +1,20 @@
 """The one searchable primitive."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
-from densenas.space.kernels import GateProbe, summed_convolution
+from densenas.space.convolution import summed_convolution
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 Layer = Conv | nn.Linear
 PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 SUM_FROM_VALUES = 200_000
+"""From this size of a source, one convolution a source is quicker on a CPU."""
 
 
 class Junction(nn.Module):
@@ -39,6 +40,10 @@ class Junction(nn.Module):
     alpha: nn.Parameter | None
     copies_sources = False
     """Set where the network later changes a source in place, which would spoil backward."""
+    probe: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] | None = None
+    """If set, it passes the sources through and gives α its gradient, in place of the weight."""
+    architecture_parameters = ("alpha",)
+    """The names of the parameters that training leaves to a search."""
 
     def __init__(
         self,
@@ -125,8 +130,8 @@ class Junction(nn.Module):
         layer, weight = self.layer, self.gated_weight()
         if self.copies_sources:
             sources = [source.clone() for source in sources]
-        if self.alpha is not None and self._only_alpha_learns():
-            sources, weight = GateProbe.apply(self.alpha.log_softmax(0), *sources), weight.detach()
+        if self.alpha is not None and self.probe is not None:
+            sources, weight = self.probe(self.alpha, sources), weight.detach()
         if self._sum_pays(sources[0]):
             return summed_convolution(sources, weight.split(self.widths, 1), layer.bias, layer)
         if isinstance(layer, nn.Linear):
@@ -136,13 +141,8 @@ class Junction(nn.Module):
     def extra_repr(self) -> str:
         return f"sources={self.sources}, searched={self.searched}"
 
-    def _only_alpha_learns(self) -> bool:
-        """A first-order step of α puts a constant in place of the weight's parameter."""
-        weight = self.layer.weight
-        return not (isinstance(weight, nn.Parameter) or weight.requires_grad or len(self.steps))
-
     def _sum_pays(self, source: Tensor) -> bool:
-        """On a CPU, once a concatenation would spill out of the cache. A GPU prefers few calls."""
+        """True on a CPU once a concatenation would spill out of cache. A GPU prefers one call."""
         layer = self.layer
         if isinstance(layer, nn.Linear) or len(self.steps) or torch.compiler.is_compiling():
             return False

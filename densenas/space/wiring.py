@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,21 @@ from torch import fx, nn
 from densenas.errors import DenseNASError, suggestion
 from densenas.graph.cost import Cost, count_multi_adds
 from densenas.space.aliasing import held_parameters, mutates_input, protect_sources
-from densenas.space.genotype import STATES, Genotype, State, States
+from densenas.space.genotype import (
+    STATES,
+    Genotype,
+    GenotypeError,
+    Operation,
+    Outline,
+    State,
+    States,
+)
 from densenas.space.junction import Junction
 from densenas.space.tracing import trace
 from densenas.stored import JsonFile
 
 RESULT = "result"
 ALWAYS = 0
-
-
-class GenotypeError(DenseNASError):
-    """A genotype that does not fit. `keys` lead to the place in it: a junction, then a source."""
-
-    def __init__(self, problem: str, *keys: str) -> None:
-        super().__init__(problem)
-        self.keys = keys
 
 
 class Wiring:
@@ -73,7 +72,9 @@ class Wiring:
             {name: dict.fromkeys(j.sources, "full") for name, j in self.junctions.items()}
         )
 
-    def genotype(self, junctions: Mapping[str, States]) -> Genotype:
+    def genotype(
+        self, junctions: Mapping[str, States], shares: Mapping[str, dict[str, float]] | None = None
+    ) -> Genotype:
         """These states, checked, with the junctions that nothing reads marked as removed."""
         self._check(junctions)
         alive = self.alive(junctions)
@@ -84,13 +85,14 @@ class Wiring:
             if read and set(result[name].values()) == {"cut"}:
                 problem = f"Every source of '{name}' is cut, but another layer reads it. Keep one."
                 raise GenotypeError(problem, name)
-        return Genotype(result, wiring=self)
+        dead = frozenset(i for i, node in enumerate(self.module.graph.nodes) if node not in alive)
+        return Genotype(result, dict(shares or {}), Outline(self._operations, dead))
 
     def load_genotype(self, path: Path) -> Genotype:
         """From a file, whose line is named if it does not fit."""
         stored = Genotype.load(path)
         try:
-            return replace(self.genotype(stored.junctions), shares=stored.shares)
+            return self.genotype(stored.junctions, stored.shares)
         except GenotypeError as error:
             raise JsonFile(path, "genotype").error(["junctions", *error.keys], str(error)) from None
 
@@ -124,6 +126,21 @@ class Wiring:
 
     def junction_cost(self, name: str, states: States) -> Cost:
         return sum((self._connection_costs[name, s][state] for s, state in states.items()), Cost())
+
+    @cached_property
+    def _operations(self) -> tuple[Operation, ...]:
+        places = {node: place for place, node in enumerate(self.module.graph.nodes)}
+
+        def operation(node: fx.Node) -> Operation:
+            layer, inputs = self.layer(node), tuple(map(places.__getitem__, node.all_input_nodes))
+            if isinstance(layer, Junction):
+                sources = zip(layer.sources, junction_inputs(node), strict=True)
+                return Operation(inputs, str(node.target), {s: places[x] for s, x in sources}, True)
+            if layer is not None:
+                return Operation(inputs, has_kernel=any(w.ndim > 1 for w in layer.parameters()))
+            return Operation(inputs, reads_shape=node.target in (getattr, "size", "dim"))
+
+        return tuple(map(operation, places))
 
     @cached_property
     def _multi_adds(self) -> dict[str, int]:
@@ -162,7 +179,7 @@ class Wiring:
         if mutates_input(node) and node.all_input_nodes:
             self._needs(node.all_input_nodes[0] if node.users else RESULT, node)
         elif node.op in ("placeholder", "output") or (layer is None and not node.users):
-            self._needs(RESULT, node)  # a call whose value nothing reads is there to check
+            self._needs(RESULT, node)  # a call that nothing reads is an assertion
 
     def _add_junction(self, node: fx.Node, junction: Junction) -> None:
         name, sources = str(node.target), junction_inputs(node)

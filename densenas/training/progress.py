@@ -56,8 +56,8 @@ class TensorBoard:
         if progress.loss is not None:
             scalars[f"{progress.stage}/training_loss"] = progress.loss
         for record in progress.history[-1:]:
-            for junction, shares in record.get("shares", {}).items():
-                scalars |= {f"{junction}/{source}": share for source, share in shares.items()}
+            for layer, shares in record.get("shares", {}).items():
+                scalars |= {f"{layer}/{source}": share for source, share in shares.items()}
         for tag, value in scalars.items():
             self._writer.add_scalar(tag, value, progress.step)
         self._writer.flush()

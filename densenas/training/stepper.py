@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
 from densenas.graph.running import Layout, placed_like
-from densenas.space.junction import searched_junctions
 from densenas.tasks.base import BaseTask, Batch
 from densenas.training import ranks
 from densenas.training.optimizers import hidden_matrices, laid_out_like, make_optimizers
@@ -23,15 +22,18 @@ COMPILE_FROM_STEPS = 20_000
 
 
 class Stepper:
-    """Trains every parameter of `model` that wants a gradient, apart from α."""
+    """Trains every parameter that requires a gradient, except `architecture_parameters`."""
 
     def __init__(self, model: nn.Module, task: BaseTask, settings: TrainSettings) -> None:
         self.model, self.task = model, task
         like = next(model.parameters())
         self.device, self.dtype = like.device, like.dtype
         self._layout = Layout(model, task.inputs(placed_like(model, next(task.batches("all", 0)))))
-        self.alphas = [j.alpha for j in searched_junctions(model).values() if j.alpha is not None]
-        held_out = {id(alpha) for alpha in self.alphas}
+        held_out = {
+            id(getattr(module, name))
+            for module in model.modules()
+            for name in getattr(module, "architecture_parameters", ())
+        }
         self.weights = {
             name: parameter
             for name, parameter in model.named_parameters()

@@ -3,9 +3,11 @@
 import unicodedata
 from collections.abc import Sequence
 from itertools import count
+from pathlib import Path
 
 import graphviz
 
+from densenas.errors import DenseNASError, suggestion
 from densenas.viz import style
 
 Point = tuple[float, float]
@@ -97,3 +99,13 @@ def _em_width(character: str) -> float:
 
 def _point(point: Point) -> str:
     return f"{point[0]:.2f},{point[1]:.2f}"
+
+
+def picture_format(out: Path, formats: Sequence[str]) -> str:
+    suffixes = [f".{format}" for format in formats]
+    if out.is_dir():
+        raise DenseNASError(f"'{out}' is a folder. Name a file, such as '{out / 'picture.svg'}'.")
+    if out.suffix.lower() not in suffixes:
+        hint = suggestion(out.suffix.lower(), suffixes)
+        raise DenseNASError(f"'{out.name}' does not end in a picture format. {hint}")
+    return out.suffix.lower()[1:]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from densenas.space.genotype import Genotype, State
 from densenas.viz.blocks import ancestors, relative, sibling, title
-from densenas.viz.flow import Flow, NamesOnly, TracedFlow
+from densenas.viz.flow import Flow, NamesOnly, OutlineFlow
 
 Role = Literal["input", "searched", "fixed", "unit"]
 """`fixed` is a junction that is not searched; `unit` is any other layer, or group of layers."""
@@ -42,7 +42,7 @@ class Diagram:
 
 
 def diagrams(genotype: Genotype, blocks: dict[str, list[str]]) -> list[Diagram]:
-    flow = NamesOnly(genotype) if genotype.wiring is None else TracedFlow(genotype)
+    flow = OutlineFlow(genotype, genotype.outline) if genotype.outline else NamesOnly(genotype)
     return [_Block(genotype, flow, *block).diagram() for block in blocks.items()]
 
 

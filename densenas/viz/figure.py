@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from densenas.files import atomic
 from densenas.viz import style
-from densenas.viz.canvas import Point, printable
-from densenas.viz.formats import picture_format
+from densenas.viz.canvas import Point, picture_format, printable
 
 FORMATS = ("svg", "png", "pdf")
 DASHED = (0, (4, 3))

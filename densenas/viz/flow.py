@@ -1,16 +1,16 @@
-"""Where a junction's sources come from: read from the traced network, or else from names."""
+"""Where a junction's sources come from: read from the network's outline, or else from names."""
 
 from collections.abc import Container
 from typing import Any
 
 import networkx as nx
 
-from densenas.space.genotype import Genotype
+from densenas.space.genotype import Genotype, Outline
 from densenas.viz.blocks import ancestors, parent, sibling
 
 
 class NamesOnly:
-    """All that a genotype file tells. A value is a name, and nothing fixed is known."""
+    """For a genotype with no outline. A value is a name; fixed layers are unknown."""
 
     def __init__(self, genotype: Genotype) -> None:
         self.genotype = genotype
@@ -48,74 +48,54 @@ class NamesOnly:
         return path in self.gone
 
 
-class TracedFlow:
-    """A value is a node of the traced graph."""
+class OutlineFlow:
+    """A value is the place of an operation in the genotype's outline."""
 
-    def __init__(self, genotype: Genotype) -> None:
-        # Imported late, so that a genotype file draws without torch.
-        from densenas.space.junction import Junction
-
-        assert genotype.wiring is not None
-        self.wiring = genotype.wiring
-        self.alive = self.wiring.alive(genotype.junctions)
-        self.order = {node: index for index, node in enumerate(self.wiring.module.graph.nodes)}
-        self.junctions = {
-            str(node.target): (node, layer)
-            for node in self.order
-            if isinstance(layer := self.wiring.layer(node), Junction)
-        }
+    def __init__(self, genotype: Genotype, outline: Outline) -> None:
+        self.searched = genotype.junctions
+        self.operations, self.removed = outline.operations, outline.removed
+        self.places = {x.junction: i for i, x in enumerate(self.operations) if x.junction}
 
     def members(self, searched: list[str], module: str) -> list[str]:
         """`searched` and the fixed junctions directly in `module`, in running order."""
         return [
             name
-            for name, (_, junction) in self.junctions.items()
-            if name in searched or (not junction.searched and parent(name) == module)
+            for name in self.places
+            if name in searched or (name not in self.searched and parent(name) == module)
         ]
 
     def value(self, junction: str) -> Any:
-        return self.junctions[junction][0]
+        return self.places[junction]
 
     def sources(self, junction: str) -> dict[str, Any]:
-        from densenas.space.wiring import junction_inputs
-
-        node, layer = self.junctions[junction]
-        return dict(zip(layer.sources, junction_inputs(node), strict=True))
+        return self.operations[self.places[junction]].sources
 
     def time(self, value: Any) -> int:
-        return self.order[value]
+        return value
 
     def origin(self, value: Any) -> Any:
-        """The node behind `value`, past activations and other steps that have no kernel."""
-        while len(value.all_input_nodes) == 1 and not self._has_kernel(value):
-            value = value.all_input_nodes[0]
+        """The operation behind `value`, past activations and other steps that have no kernel."""
+        while len((step := self.operations[value]).inputs) == 1 and not step.has_kernel:
+            value = step.inputs[0]
         return value
 
     def feeds(self, value: Any, drawn: Container[Any]) -> set[Any]:
-        """The nearest of the `drawn` nodes that `value` is computed from."""
+        """The nearest of the `drawn` operations that `value` is computed from."""
         found, seen, pending = set(), set(), [value]
         while pending:
-            for node in pending.pop().all_input_nodes:
-                if node in drawn:
-                    found.add(node)
-                elif node not in seen and not _reads_shape(node):
-                    seen.add(node)
-                    pending.append(node)
+            for place in self.operations[pending.pop()].inputs:
+                if place in drawn:
+                    found.add(place)
+                elif place not in seen and not self.operations[place].reads_shape:
+                    seen.add(place)
+                    pending.append(place)
         return found
 
     def is_removed(self, value: Any, path: str) -> bool:
-        return value not in self.alive
-
-    def _has_kernel(self, node: Any) -> bool:
-        layer = self.wiring.layer(node)
-        return layer is not None and any(weight.ndim > 1 for weight in layer.parameters())
+        return value in self.removed
 
 
-Flow = NamesOnly | TracedFlow
-
-
-def _reads_shape(node: Any) -> bool:
-    return node.target is getattr or (node.op == "call_method" and node.target in ("size", "dim"))
+Flow = NamesOnly | OutlineFlow
 
 
 def _with_ancestors(names: set[str]) -> set[str]:

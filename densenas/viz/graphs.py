@@ -8,9 +8,9 @@ from pathlib import Path
 from densenas.errors import DenseNASError
 from densenas.files import atomic
 from densenas.space.genotype import Genotype
-from densenas.viz.blocks import find_block, group_junctions, title
+from densenas.viz.blocks import find_block, group_junctions
+from densenas.viz.canvas import picture_format
 from densenas.viz.diagram import diagrams
-from densenas.viz.formats import picture_format
 from densenas.viz.page import Page, draw_page
 from densenas.viz.render import render, render_all
 
@@ -20,7 +20,16 @@ MAX_PIXELS = 20e6
 MAX_SIDE = 16_000
 
 
-def plot(genotype: Genotype, out: str | PathLike[str], block: str | int | None = None) -> None:
+class Svg(str):
+    """An `<svg>` element, which a notebook displays."""
+
+    def _repr_svg_(self) -> str:
+        return self
+
+
+def plot(
+    genotype: Genotype, out: str | PathLike[str] | None = None, block: str | int | None = None
+) -> Svg | None:
     """Draws a genotype as .svg, .png, .pdf or .dot, whichever `out` ends in.
 
     Layers stand in a row in the order in which they run. Full connections are solid and arc above
@@ -28,6 +37,7 @@ def plot(genotype: Genotype, out: str | PathLike[str], block: str | int | None =
     share, the thicker its line.
 
     Args:
+        out: without, the picture is returned as SVG text.
         block: one block's name, the end of its name, or its number from 1. Without, all are drawn.
 
     >>> import pathlib, tempfile, densenas
@@ -42,22 +52,14 @@ def plot(genotype: Genotype, out: str | PathLike[str], block: str | int | None =
     ...     "5 of 6 connections kept" in out.read_text(encoding="utf-8")
     True
     """
-    path = Path(out)
-    format = picture_format(path, FORMATS)
-    picture = _encode(_page(genotype, block), format)
-    with atomic(path) as partial:
-        partial.write_bytes(picture)
-
-
-def block_names(genotype: Genotype) -> list[str]:
-    """A block is a group of searched junctions that belong together, named for their module."""
-    return [title(module) for module in group_junctions(genotype)]
-
-
-def overview_svg(genotype: Genotype) -> str:
-    """All blocks as an `<svg>` element, to stand inside a notebook or a page."""
-    document = _encode(_page(genotype, None), "svg").decode()
-    return document[document.index("<svg") :]
+    page = _page(genotype, block)
+    if out is not None:
+        picture = _encode(page, picture_format(Path(out), FORMATS))
+        with atomic(Path(out)) as partial:
+            partial.write_bytes(picture)
+        return None
+    document = _encode(page, "svg").decode()
+    return Svg(document[document.index("<svg") :])
 
 
 def each_and_all(genotype: Genotype) -> tuple[list[bytes], bytes]:

@@ -1,4 +1,7 @@
+import gc
 import json
+import pickle
+import weakref
 
 import pytest
 
@@ -74,3 +77,13 @@ def test_sources_in_another_order_mean_the_same():
 
 def test_a_notebook_shows_its_graph():
     assert GENOTYPE._repr_svg_().startswith("<svg")
+
+
+def test_a_genotype_keeps_no_network_alive():
+    model = small_asdcn()
+    layer, genotype = weakref.ref(model.head.conv), Wiring(model).dense()
+    del model
+    gc.collect()
+    assert layer() is None
+    assert pickle.loads(pickle.dumps(genotype)).outline == genotype.outline
+    assert Genotype.from_dict(genotype.to_dict()) == genotype

@@ -10,7 +10,8 @@ from densenas import DenseNASError, Genotype
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
 from densenas.space.wiring import Wiring
-from densenas.viz.graphs import block_names, plot
+from densenas.viz.blocks import group_junctions
+from densenas.viz.graphs import plot
 
 SPARSE = Genotype(
     {
@@ -30,9 +31,13 @@ def draw(tmp_path, read_svg):
     return drawn
 
 
+def crdn_wiring():
+    return Wiring(CRDN(blocks=2, units=2, layers=2, channels=2, growth=2))
+
+
 @pytest.fixture(scope="module")
 def crdn():
-    return Wiring(CRDN(blocks=2, units=2, layers=2, channels=2, growth=2)).dense()
+    return crdn_wiring().dense()
 
 
 def heights(path):
@@ -90,8 +95,8 @@ def test_the_wiring_adds_the_fixed_fusion(draw):
 @pytest.mark.parametrize("wired", [True, False])
 def test_a_cascade_shows_units_as_boxes_and_greys_one_that_is_cut_off(draw, crdn, wired):
     link = {"input": "full", "link1": "full", "rsdb2": "cut"}
-    genotype = crdn.wiring.genotype({**crdn.junctions, "cascade.crsdb1.link2": link})
-    drawing = draw(genotype if wired else replace(genotype, wiring=None), "cascade.crsdb1")
+    genotype = crdn_wiring().genotype({**crdn.junctions, "cascade.crsdb1.link2": link})
+    drawing = draw(genotype if wired else replace(genotype, outline=None), "cascade.crsdb1")
     assert drawing.layers == [
         ("input", "input"),
         ("rsdb1", "unit"),
@@ -106,8 +111,8 @@ def test_a_cascade_shows_units_as_boxes_and_greys_one_that_is_cut_off(draw, crdn
 def test_the_overview_holds_every_block_and_connection(draw, crdn):
     drawing = draw(crdn)
     inner = [f"cascade.crsdb{n}{unit}" for n in (1, 2) for unit in (".rsdb1", ".rsdb2", "")]
-    assert block_names(crdn) == [*inner, "cascade"]
-    assert {"7 blocks", "27 of 27 connections kept", *block_names(crdn)} <= set(drawing.texts)
+    assert list(group_junctions(crdn)) == [*inner, "cascade"]
+    assert {"7 blocks", "27 of 27 connections kept", *group_junctions(crdn)} <= set(drawing.texts)
     assert sum(edge.get("class") == "edge full" for edge in drawing.groups("edge")) == 27
 
 
@@ -145,7 +150,7 @@ def test_a_densenet_s_transition_ends_the_block_that_it_reads(draw):
         for count, reader in enumerate(readers, 2):
             junctions[reader] = dict.fromkeys(outputs[:count], "full")
     genotype = Genotype(junctions)
-    assert block_names(genotype) == ["features.denseblock1", "features.denseblock2"]
+    assert list(group_junctions(genotype)) == ["features.denseblock1", "features.denseblock2"]
     labels = [label for label, _ in draw(genotype, "denseblock1").layers]
     assert labels == ["conv0", "denselayer1", "denselayer2", "denselayer3", "transition1"]
 

@@ -1,6 +1,5 @@
-"""Holds a relaxed model against the original."""
+"""Checks that a relaxed model computes what the original does."""
 
-import dataclasses
 import random
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.nested import leaves
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.subject import describe, rehearsal
-from densenas.space.relaxing.trace import flatten, map_nested
 
 
 def run(model: nn.Module, example: Example, *, training: bool) -> Any:
@@ -53,14 +52,8 @@ def check(relaxed: nn.Module, example: Example, expected: Any, *, training: bool
 
 
 def _same(actual: Any, expected: Any) -> bool:
-    actual, expected = (map_nested(_fields, value) for value in (actual, expected))
-    if map_nested(lambda _: None, actual) != map_nested(lambda _: None, expected):
-        return False
-    return all(map(_close, flatten(actual), flatten(expected)))
-
-
-def _fields(value: Any) -> Any:
-    return map_nested(_fields, vars(value)) if dataclasses.is_dataclass(value) else value
+    ours, theirs = leaves(actual), leaves(expected)
+    return ours.keys() == theirs.keys() and all(_close(ours[at], theirs[at]) for at in ours)
 
 
 def _close(actual: Any, expected: Any) -> bool:

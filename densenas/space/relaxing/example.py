@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
-from densenas.space.relaxing.trace import flatten, map_nested
+from densenas.graph.nested import map_tensors, tensors
 
 
 @dataclass
@@ -32,11 +32,10 @@ class Example:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return flatten((self.args, self.kwargs), Tensor)
+        return list(tensors((self.args, self.kwargs)).values())
 
     def map(self, function: Any) -> "Example":
-        nested = (self.args, self.kwargs)
-        return Example(*map_nested(lambda x: function(x) if isinstance(x, Tensor) else x, nested))
+        return Example(*map_tensors(function, (self.args, self.kwargs)))
 
     def bind(self, model: nn.Module) -> inspect.BoundArguments:
         signature = inspect.signature(model.forward)

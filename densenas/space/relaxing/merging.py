@@ -5,13 +5,17 @@ that account for the difference select it at run time. A decision that went only
 becomes a requirement, so a path that was never seen raises.
 """
 
+from collections.abc import Hashable
+from difflib import SequenceMatcher
 from typing import Any
 
 from torch import fx
 
 from densenas.space.relaxing import runtime
-from densenas.space.relaxing.alignment import Row, align, first_call
-from densenas.space.relaxing.trace import Call, Decision, Trace, flatten, map_nested
+from densenas.space.relaxing.calls import Call, Decision, Trace, flatten, map_nested
+
+Row = list[Call | None]
+"""One call as each trace made it, or did not."""
 
 MODE = "densenas_mode"
 """Where the graph expects a `runtime.Mode`."""
@@ -35,8 +39,8 @@ class _Merger:
         self.requirements: list[fx.Node] = []
         self.cases: dict[tuple, fx.Node] = {}
         self.used: set[fx.Node] = set()
-        for row in align(traces):
-            call = first_call(row)
+        for row in _align(traces):
+            call = _first_call(row)
             self.where = call.where
             if call.op != "placeholder" and not self.outcomes:
                 self.outcomes[self.graph.call_module(MODE)] = [trace.training for trace in traces]
@@ -44,7 +48,7 @@ class _Merger:
             self.nodes |= {each: node for each in row if each}
 
     def _operation(self, row: Row) -> fx.Node:
-        call = first_call(row)
+        call = _first_call(row)
         args, kwargs = self._arguments(row)
         if call.op == "output":
             self._require_coincidences()
@@ -66,7 +70,7 @@ class _Merger:
         return node
 
     def _decision(self, row: Row) -> fx.Node:
-        call = first_call(row)
+        call = _first_call(row)
         (value,), _ = self._arguments(row)
         outcomes = [each and each.outcome for each in row]
         if any(each.outcome != call.outcome for each in row if each):
@@ -161,3 +165,35 @@ def _is_about_inputs(call: Call) -> bool:
     if call.shape is not None:
         return call.op == "placeholder"
     return all(map(_is_about_inputs, flatten(call.args, Call)))
+
+
+def _align(traces: list[Trace]) -> list[Row]:
+    """Lines up the calls of several traces, as a diff does lines of text."""
+
+    def site(call: Call) -> Hashable:
+        # Arithmetic on sizes is too alike to be told apart without its line.
+        is_number = call.shape is None and call.op in ("call_function", "call_method")
+        return (call.op, call.target, call.scope, is_number and call.where)
+
+    rows: list[Row] = []
+    for count, trace in enumerate(traces):
+        known = [site(_first_call(row)) for row in rows]
+        matcher = SequenceMatcher(None, known, [site(call) for call in trace.calls], autojunk=False)
+        merged: list[Row] = []
+        for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
+            old, new = rows[start:stop], trace.calls[new_start:new_stop]
+            if tag == "equal":
+                merged += [[*row, call] for row, call in zip(old, new, strict=True)]
+                continue
+            blocks = [[[*row, None] for row in old], [[*[None] * count, call] for call in new]]
+            # In `if a or b`, the test of b belongs before the body that a alone led to.
+            for block in sorted(
+                blocks, key=lambda rows: not any(_first_call(r).decision for r in rows)
+            ):
+                merged += block
+        rows = merged
+    return rows
+
+
+def _first_call(row: Row) -> Call:
+    return next(call for call in row if call)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from densenas.space.relaxing import frames
-from densenas.space.relaxing.live import Live, Shape, plain
-from densenas.space.relaxing.tape import Tape
-from densenas.space.relaxing.trace import Call, Decision, flatten, map_nested
+from densenas.space.relaxing.calls import Call, Decision, flatten, map_nested
+from densenas.space.relaxing.stand_ins import Shape
+from densenas.space.relaxing.tape import Live, Tape, plain
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 

@@ -1,4 +1,4 @@
-"""The way in for a model that was written without junctions."""
+"""Gives junctions to a model that was written without them."""
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -12,14 +12,14 @@ from densenas.graph.running import devices_of, seeded
 from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
 from densenas.space.relaxing import checking
+from densenas.space.relaxing.calls import Trace, ancestors
 from densenas.space.relaxing.example import Example
+from densenas.space.relaxing.exploring import Explorer, weight_uses
 from densenas.space.relaxing.merging import MODE
 from densenas.space.relaxing.rewriting import insert_junctions
 from densenas.space.relaxing.runtime import Mode
 from densenas.space.relaxing.sites import find_sites
 from densenas.space.relaxing.subject import Subject, describe
-from densenas.space.relaxing.trace import Trace, ancestors
-from densenas.space.relaxing.tracing import Tracing, weight_uses
 
 
 def relax(
@@ -97,13 +97,13 @@ def _relax(
             f"The model does not run on the example input: {describe(error)}. "
             "Give an input of the shape, type and device that it takes."
         ) from error
-    tracing = Tracing(subject, example, excluded, chosen)
-    graph, traces = tracing.run()
+    explorer = Explorer(subject, example, excluded, chosen)
+    graph, traces = explorer.run()
 
     uses = weight_uses(traces)
     sites, obstacles = find_sites(graph, model, uses)
     sites = [site for site in sites if chosen(site.name)]
-    left = tracing.skipped | {k: v for k, v in obstacles.items() if k not in tracing.skipped}
+    left = explorer.skipped | {k: v for k, v in obstacles.items() if k not in explorer.skipped}
     if not sites and not searched_junctions(model):
         raise _nothing_to_search(left)
     junctions = insert_junctions(graph, model, sites, uses)

@@ -9,7 +9,6 @@ from torch import fx, nn
 
 from densenas.space.junction import Junction
 from densenas.space.relaxing import runtime
-from densenas.space.relaxing.naming import source_names
 from densenas.space.relaxing.sites import Site, concatenated, concatenation_axis
 from densenas.space.relaxing.steps import Step
 
@@ -47,7 +46,7 @@ class _Rewriter:
             staying.append(first)
         sources = self._sources(site.cat, site, chain)
         nodes = [node for node, _ in sources]
-        names = source_names(nodes, self.model)
+        names = _source_names(nodes, self.model)
         # After a flatten, one channel is several features.
         each = chain[first].meta["call"].shape[site.axis] // sum(width for _, width in sources)
         widths = {name: width * each for name, (_, width) in zip(names, sources, strict=True)}
@@ -158,3 +157,43 @@ def _has_effects(node: fx.Node) -> bool:
         return True
     is_random = "rand" in str(node.target) or "dropout" in str(node.target)
     return is_random or ("call" in node.meta and node.op == "call_module")
+
+
+def _source_names(sources: list[fx.Node], root: nn.Module) -> list[str]:
+    """Names each source after the layer or argument that made it."""
+    seen: Counter[str] = Counter()
+    names = []
+    for source in sources:
+        name = _name(source, root)
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return names
+
+
+def _name(node: fx.Node, root: nn.Module) -> str:
+    if node.op in ("placeholder", "get_attr"):
+        return str(node.target)
+    if node.op == "call_module":
+        weights = root.get_submodule(str(node.target)).parameters()
+        if any(weight.ndim > 1 for weight in weights):
+            return str(node.target)
+    if "call" not in node.meta:  # A choice, such as between a tensor and the same, padded.
+        options = [option for option in node.all_input_nodes if _is_tensor(option)]
+        return _name(options[0], root) if options else "choice"
+    whole = node.args[0] if node.args else None
+    if node.target is operator.getitem and isinstance(whole, fx.Node):
+        part = f"[{node.args[1]}]" if isinstance(node.args[1], int | str) else ""
+        return _name(whole, root) + part
+    tensors = [argument for argument in node.all_input_nodes if _is_tensor(argument)]
+    if len(tensors) == 1:
+        return _name(tensors[0], root)
+    if node.op == "call_module":
+        return str(node.target)
+    operation = getattr(node.target, "__name__", str(node.target)).strip("_")
+    return f"{node.meta['call'].scope}.{operation}".lstrip(".")
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    if "call" not in node.meta:
+        return any(map(_is_tensor, node.all_input_nodes))
+    return node.meta["call"].shape is not None and node.op != "get_attr"

@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from densenas.space.channelwise import NORMS, select_channels
-from densenas.space.relaxing.trace import flatten
+from densenas.space.relaxing.calls import flatten
 
 _ALIKE = (
     *("ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "CELU", "GELU", "SiLU", "Mish", "Softplus"),

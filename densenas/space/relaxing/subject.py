@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from densenas.errors import DenseNASError
 from densenas.graph.running import devices_of, mode, seeded
 from densenas.space.relaxing import frames
+from densenas.space.relaxing.calls import Decision, Trace, flatten
 from densenas.space.relaxing.example import Example
-from densenas.space.relaxing.live import live_casts
 from densenas.space.relaxing.recorder import Recorder
+from densenas.space.relaxing.stand_ins import live_casts
 from densenas.space.relaxing.tape import Tape
-from densenas.space.relaxing.trace import Decision, Trace, flatten
 
 
 class Subject:

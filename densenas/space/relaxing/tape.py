@@ -1,8 +1,9 @@
-"""Writes calls down, and knows which of them made each tensor."""
+"""Records calls, and which of them made each tensor and each number."""
 
 import dataclasses
+import math
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,102 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from densenas.space.relaxing import frames
-from densenas.space.relaxing.live import Live, plain
-from densenas.space.relaxing.trace import Call, Decision, Trace, flatten, map_nested
+from densenas.space.relaxing.calls import Call, Decision, Trace, flatten, map_nested
+from densenas.space.relaxing.runtime import differ
 
 _LITERALS = (
     *(bool, int, float, complex, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+
+
+class Live(torch.SymInt):
+    """Passes for a Python number, and records the arithmetic that is done with it.
+
+    It is no subclass of `int`, for then `range(n)` or `0.5 * n` would read it unnoticed.
+    Being a `SymInt` only serves to get it past PyTorch's argument parser.
+    """
+
+    def __init__(self, value: Any, call: Call, tape: "Tape") -> None:
+        self.value, self.call, self.tape = value, call, tape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        sides = self.call.args if self.call.target is operator.ne else ()
+        if sides and all(isinstance(side, Call) and side.target == "size" for side in sides):
+            truth = self.tape.live(int(self.value), self.tape.add("call_function", differ, sides))
+        else:
+            truth = self.tape.compute(bool, self)
+        self.tape.decide(truth)
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self._pinned())
+
+    def __int__(self) -> int:
+        self.tape.note_cast()
+        return int(self._pinned())
+
+    def __float__(self) -> float:
+        self.tape.note_cast()
+        return float(self._pinned())
+
+    def __hash__(self) -> int:
+        return hash(self._pinned())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __deepcopy__(self, memo: dict) -> "Live":
+        return self
+
+    def _pinned(self) -> Any:
+        self.tape.decide(self, Decision.PIN)
+        return self.value
+
+
+def _recorded(function: Callable, *, reflected: bool = False) -> Callable:
+    def method(self: Live, *others: Any) -> Any:
+        if not all(isinstance(other, int | float) or _is_numpy(other) for other in others):
+            return NotImplemented
+        numbers = [other.item() if _is_numpy(other) else other for other in others]
+        return self.tape.compute(function, *([*numbers, self] if reflected else [self, *numbers]))
+
+    return method
+
+
+def _is_numpy(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and value.ndim == 0
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"):
+    setattr(Live, f"__{_name}__", _recorded(getattr(operator, _name)))
+    setattr(Live, f"__r{_name}__", _recorded(getattr(operator, _name), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "and", "or", "invert"):
+    setattr(Live, f"__{_name}__", _recorded(getattr(operator, f"__{_name}__")))
+for _function in (math.ceil, math.floor, math.trunc, round):
+    setattr(Live, f"__{_function.__name__}__", _recorded(_function))
+setattr(Live, "__divmod__", lambda self, other: (self // other, self % other))  # noqa: B010
+
+
+def plain(value: Any) -> Any:
+    """`value` with ordinary numbers in place of live ones, or itself if it has none."""
+    found = []
+
+    def unwrap(leaf: Any) -> Any:
+        if type(leaf) is not Live:
+            return leaf
+        found.append(leaf)
+        return leaf.value
+
+    unwrapped = map_nested(unwrap, value)
+    return unwrapped if found else value
 
 
 class Tape:
@@ -125,6 +215,7 @@ class Tape:
             return self.add("call_function", type(value), (), vars(value))
         if _has_class(value):
             contents = (dict(value),) if isinstance(value, dict) else value
+            contents = (list(value),) if isinstance(value, deque) else contents
             return self.add("call_function", type(value), contents)
         self.refuse(f"hands on a {type(value).__name__}, which a graph cannot hold")
         return None
@@ -144,7 +235,7 @@ class Tape:
 def _has_class(value: Any) -> bool:
     """Whether this container has a class of its own, which the graph must call to rebuild it."""
     named = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
-    return named or type(value) is OrderedDict
+    return named or type(value) in (OrderedDict, deque)
 
 
 def _reads_values(call: Call) -> bool:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from densenas.space.kernels import QuickSecondDerivatives
+from densenas.darts.kernels import QuickSecondDerivatives
 
 
 @st.composite

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from torch.utils._pytree import tree_map
+
 
 class Decision(Enum):
     """A way in which Python code came to depend on a size."""
@@ -55,19 +57,20 @@ class Trace:
 
 
 def map_nested(
-    function: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool] | None = None
+    function: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool] = lambda _: False
 ) -> Any:
-    """`value` with `function` applied to all that its tuples, lists, dicts and slices hold."""
-    if not isinstance(value, tuple | list | dict | slice) or (whole and whole(value)):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: map_nested(function, item, whole) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_nested(function, (value.start, value.stop, value.step)))
-    items = [map_nested(function, item, whole) for item in value]
-    if hasattr(value, "_fields"):
-        return type(value)(*items)
-    return tuple(items) if isinstance(value, tuple) else items
+    """`value` with `function` applied to all that it holds. What is `whole` is not opened."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return slice(*map_nested(function, (leaf.start, leaf.stop, leaf.step)))
+        # pytree takes a subclass that it does not know, such as torch.Size, for a leaf.
+        base = next((kind for kind in (tuple, list, dict) if isinstance(leaf, kind)), None)
+        if base is None or whole(leaf):
+            return function(leaf)
+        return map_nested(function, base(leaf), whole)
+
+    return tree_map(visit, value, is_leaf=whole)
 
 
 def flatten(value: Any, kind: Any = object) -> list:

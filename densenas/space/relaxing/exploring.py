@@ -13,15 +13,15 @@ from torch import fx, nn
 from densenas.errors import DenseNASError
 from densenas.space.channelwise import NORMS
 from densenas.space.junction import Junction
+from densenas.space.relaxing.calls import Decision, Trace, ancestors
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.merging import Unexplained, merge
 from densenas.space.relaxing.sites import LAYERS, find_sites
 from densenas.space.relaxing.subject import Subject
-from densenas.space.relaxing.trace import Decision, Trace, ancestors
 
 
 @dataclass
-class Tracing:
+class Explorer:
     subject: Subject
     example: Example
     excluded: Callable[[str], bool]

@@ -123,7 +123,7 @@ def test_sizes_stay_live(net, exactly, forward, start):
 )
 def test_a_path_that_was_never_seen_raises(net, exactly, forward):
     relaxed = exactly(net(forward))
-    with pytest.raises(DenseNASError, match=r"another path .* test_tracing.py:\d+"):
+    with pytest.raises(DenseNASError, match=r"another path .* test_python_code.py:\d+"):
         relaxed(torch.randn(1, 3, 4, 100))
 
 
@@ -185,7 +185,7 @@ def test_a_dataclass_output_and_another_dtype(net):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: body(self, x if x.sum() > 0 else -x), r"values \(test_tracing.py:\d+"),
+        (lambda self, x: body(self, x if x.sum() > 0 else -x), r"values \(test_python_code.py:\d+"),
         (lambda self, x: body(self, x if x.sum().item() > 0 else -x), "values"),
         (lambda self, x: body(self, torch.from_numpy(x.numpy())), "values"),
         (lambda self, x: body(self, Reverse.apply(x)), "autograd Function"),
@@ -200,4 +200,4 @@ def test_what_a_graph_cannot_hold_is_an_error(net, forward, message):
 def test_an_untraceable_block_is_left_whole(net, exactly):
     block = net(lambda self, x: body(self, x if x.sum() > 0 else -x)[:, :3])
     relaxed = exactly(net(lambda self, x: body(self, self.block(x)), block=block))
-    assert "test_tracing.py" in skipped(relaxed)["block"]
+    assert "test_python_code.py" in skipped(relaxed)["block"]
