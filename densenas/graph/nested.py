@@ -53,7 +53,7 @@ def members(value: Any) -> dict[Any, Any]:
 
 def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
     """`around` has the ids of the objects being walked, which may refer to each other."""
-    found = {}
+    found: dict[TreePath, Any] = {}
     for keys, leaf in tree_flatten_with_path(value)[0]:
         path = tuple(members(key).popitem()[1] for key in keys)
         held = {} if id(leaf) in around else members(leaf)
