@@ -20,10 +20,10 @@ from PIL import Image
 import densenas
 from densenas.darts.search import Search
 from densenas.deploy.latency import Stopwatch, side_by_side, torch_runner
-from densenas.runs.config import Request
+from densenas.runs.config import Config
+from densenas.runs.overrides import from_flags
+from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.runs.setup import Setup
-from densenas.runs.yaml_files import flag_layer
 from densenas.space.wiring import Wiring
 from densenas.tasks.sr.settings import DataSettings
 from densenas.training.retraining import Retraining
@@ -33,8 +33,8 @@ from plain import PlainSearch
 SIZES = {"paper, 16×48×48": ("preset=paper",), "quick, 8×24×24": ("search.optimizer=adam",)}
 
 
-def setup(device: str, *settings: str) -> Setup:
-    return Setup(Request([flag_layer({}, [f"device={device}", *settings])]).resolve(), Session())
+def setup(device: str, *settings: str) -> Run:
+    return Run(Config.resolve(from_flags({}, [f"device={device}", *settings])), Session())
 
 
 def waiting(work: Callable[[], object], device: torch.device) -> Callable[[], None]:
@@ -61,7 +61,7 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return statistics.median(once() for _ in range(repeats))
 
 
-def searcher(of: Setup, **changes: object) -> Search:
+def searcher(of: Run, **changes: object) -> Search:
     settings = of.config.search.but(**{"warmup": 0, "compile": False} | changes)
     loop = Search(of.supernet(), of.task, settings, device=of.device)
     loop.step = 1  # on step 0 it would also look at the genotype
@@ -109,7 +109,7 @@ def search(device: str) -> None:
             _search_step(of, size, order, rate)
 
 
-def _search_step(of: Setup, size: str, order: int, rate: float) -> None:
+def _search_step(of: Run, size: str, order: int, rate: float) -> None:
     ours, config = searcher(of, order=order), of.config.search
     plain = PlainSearch(ours.model, config.lr, config.alpha_lr)
     train, val = (

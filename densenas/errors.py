@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class DenseNASError(Exception):
@@ -31,3 +32,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
         return f"Did you mean '{nearest[0]}'?"
     more = ", ..." if len(choices) > 16 else "."
     return f"Choose from: {', '.join(choices[:16])}{more}" if choices else "There are none."
+
+
+def refuse_existing(out: Path, overwrite: bool = False) -> None:
+    if out.exists() and not overwrite:
+        raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import reporting, shipped, training, tuning, using
+from densenas.cli import images, models, training
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -15,20 +15,9 @@ MISTAKE, FAULT = 2, 1
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
-    training.run,
-    training.search,
-    training.derive,
-    training.retrain,
-    training.compare,
-    tuning.tune,
-    using.evaluate,
-    using.upscale,
-    using.plot,
-    reporting.report,
-    using.export,
-    using.info,
-    using.spaces,
-    shipped.models,
+    *(training.run, training.search, training.derive, training.retrain, training.compare),
+    *(training.tune, images.evaluate, images.upscale, models.plot, training.report),
+    *(models.export, models.info, models.spaces, models.models),
 ):
     app.command()(command)
 
@@ -42,11 +31,9 @@ def overview(
 
     Example: densenas run
     """
-    if version:
-        say(densenas.__version__)
+    if version or context.invoked_subcommand is None:
+        say(densenas.__version__ if version else context.get_help())
         raise typer.Exit
-    if context.invoked_subcommand is None:
-        say(context.get_help())
 
 
 def execute(arguments: Sequence[str]) -> int:
@@ -63,9 +50,8 @@ def execute(arguments: Sequence[str]) -> int:
         return _fail(f"{error.strerror}: {error.filename}. Give another path.", MISTAKE)
     except OSError as error:
         cause = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}"
-        return _fail(
-            f"{cause}. What was saved is intact: mend that, and repeat the command.", FAULT
-        )
+        advice = "What was saved is intact: mend that, and repeat the command."
+        return _fail(f"{cause}. {advice}", FAULT)
 
 
 def main() -> None:

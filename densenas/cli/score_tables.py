@@ -1,20 +1,15 @@
 """Scores as a table for the terminal, a spreadsheet or a paper."""
 
-from __future__ import annotations
-
 import csv
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from densenas.cli.terminal import say, show_table
 
-if TYPE_CHECKING:
-    from densenas.runs.scoring import Row
-
 Format = Literal["table", "csv", "latex"]
 
-_COLUMNS = ["model", "data", "scale", "images", "psnr", "ssim", "linf"]
+_HEADS = {"psnr": "PSNR", "ssim": "SSIM", "linf": "$L_\\infty$"}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -23,33 +18,30 @@ _LATEX = str.maketrans(
 )
 
 
-def show_scores(scores: Sequence[Row], format: Format) -> None:
-    rows = [
-        [
-            s.model,
-            s.data,
-            str(s.scale),
-            str(s.images),
-            f"{s.psnr:.3f}",
-            f"{s.ssim:.4f}",
-            f"{s.linf:.4f}",
-        ]
-        for s in scores
+def show_scores(scores: Sequence[Mapping[str, Any]], format: Format) -> None:
+    """Names and counts come first, and then the metrics."""
+    columns = [
+        key for kind in (str, int, float) for key, v in scores[0].items() if isinstance(v, kind)
     ]
+    rows = [[_cell(row[key]) for key in columns] for row in scores]
     if format == "csv":
         csv.writer(sys.stdout, lineterminator="\n").writerows(
-            [_COLUMNS, *([_not_a_formula(cell) for cell in row] for row in rows)]
+            [columns, *([_not_a_formula(cell) for cell in row] for row in rows)]
         )
     elif format == "latex":
         print("\\begin{tabular}{llrrrrr}\n\\hline")
-        print("Model & Data & Scale & Images & PSNR & SSIM & $L_\\infty$ \\\\\n\\hline")
+        print(" & ".join(_HEADS.get(key, key.title()) for key in columns), "\\\\\n\\hline")
         for row in rows:
             print(" & ".join(cell.translate(_LATEX) for cell in row), "\\\\")
         print("\\hline\n\\end{tabular}")
     else:
-        show_table(_COLUMNS, rows, labels=2)
-    for note in dict.fromkeys(note for row in scores for note in row.notes):
+        show_table(columns, rows, labels=2)
+    for note in dict.fromkeys(note for row in scores for note in row["notes"]):
         say(note, stderr=True)
+
+
+def _cell(value: object) -> str:
+    return f"{value:.{3 if value > 1 else 4}f}" if isinstance(value, float) else str(value)
 
 
 def _not_a_formula(cell: str) -> str:

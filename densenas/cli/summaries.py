@@ -5,21 +5,23 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from densenas.cli.command import Output
 from densenas.cli.score_tables import show_scores
 from densenas.cli.terminal import say, show_table
-from densenas.runs.words import CONTENDERS, amount
+from densenas.text import counted
 
 if TYPE_CHECKING:
+    from densenas.models.cards import Card
     from densenas.runs.commands import Summary
-    from densenas.runs.front import Front
-    from densenas.runs.results import Derived, Size
+    from densenas.runs.results import DerivationResult, Front, Size
     from densenas.runs.verdict import Comparison, Lead
+    from densenas.tune.findings import Findings
 
 LISTED_JUNCTIONS = 24
 
 
-def figure(name: str, value: float) -> str:
-    return f"{value:.3f}" if name == "psnr" else f"{value:.4g}"
+def of_run(summary: Summary) -> Output:
+    return summary.document(), lambda: _show_run(summary)
 
 
 def show_size(size: Size) -> None:
@@ -28,20 +30,13 @@ def show_size(size: Size) -> None:
         ("Parameters", size.dense_params, size.params),
         ("Multiply-adds", size.dense_multi_adds, size.multi_adds),
     ]
-    exact = {"Multiply-adds": amount}
-    show_table(
-        ["", "Dense", "Kept", "Share"],
-        [
-            (name, *map(exact.get(name, "{:,}".format), (dense, kept)), f"{kept / dense:.0%}")
-            for name, dense, kept in pairs
-        ],
-    )
+    show_table(["", "Dense", "Kept", "Share"], [(*row, f"{row[2] / row[1]:.0%}") for row in pairs])
 
 
-def show_run(summary: Summary) -> None:
+def _show_run(summary: Summary) -> None:
     derived, retrained = summary.derived, summary.retrained
     say(f"\nKept by {derived.rule}: {_states(derived)}", "bold")
-    if summary.search is not None:
+    if summary.search or not retrained:
         _show_junctions(derived)
     say()
     show_size(derived)
@@ -50,32 +45,25 @@ def show_run(summary: Summary) -> None:
             f"Measured: {derived.seconds * 1000:.3g} ms against {derived.dense_seconds * 1000:.3g}"
             f" ms dense, {derived.dense_seconds / derived.seconds:.2f} times as fast."
         )
-    rows = [
-        ("Bicubic", None, summary.bicubic),
-        ("Supernet", derived.dense_params, summary.search and summary.search.metrics),
-        (
-            f"{'Derived' if summary.search else 'The model'}, before retraining",
-            derived.params,
-            derived.metrics,
-        ),
-        ("Retrained", derived.params, retrained and retrained.metrics),
+    dense = summary.search.metrics if summary.search else derived.dense_metrics
+    first = "The model" if retrained and not summary.search else "Derived"
+    rows: list[tuple[str, int | None, dict[str, float] | None]] = [
+        *((name.capitalize(), None, metrics) for name, metrics in summary.baselines.items()),
+        ("Supernet" if summary.search else "As given", derived.dense_params, dense),
+        (f"{first}, before retraining", derived.params, derived.metrics),
+        ("Retrained", derived.params, retrained.metrics if retrained else None),
     ]
     if paper := summary.paper_rule:
         cut = f"{paper.dense_connections - paper.connections} of {paper.dense_connections} cut"
-        rows.insert(2, (f"The paper's rule, {paper.rule}: {cut}", paper.params, paper.metrics))
+        rows.insert(-2, (f"The paper's rule, {paper.rule}: {cut}", paper.params, paper.metrics))
     known = [(name, params, metrics) for name, params, metrics in rows if metrics]
     say()
-    show_table(
-        ["On the validation samples", "Parameters", *known[0][2]],
-        [
-            (name, f"{params:,}" if params else "", *(figure(*item) for item in metrics.items()))
-            for name, params, metrics in known
-        ],
-    )
+    head = ["On the validation samples", "Parameters", *known[0][2]]
+    show_table(head, [(name, params, *metrics.values()) for name, params, metrics in known])
     if summary.tests:
         say()
         show_scores(summary.tests, "table")
-    say(f"\nModel:    {summary.run / str(retrained.model if retrained else derived.model)}")
+    say(f"\nModel:    {summary.run / summary.model}")
     say(f"Genotype: {summary.run / derived.name / 'genotype.json'}")
     if (picture := summary.run / derived.name / "blocks.png").exists():
         say(f"Picture:  {picture}")
@@ -84,56 +72,71 @@ def show_run(summary: Summary) -> None:
 
 
 def show_front(front: Front, run: Path | None) -> None:
-    timed = front.cost == "latency"
-    show_table(
-        ["Budget", "Parameters", "Multiply-adds", "Connections", front.metric, *["ms"] * timed],
-        [
-            (
-                point["budget"],
-                f"{point['params']:,}",
-                amount(point["multi_adds"]),
-                point["connections"],
-                figure(front.metric, point["metrics"][front.metric]),
-                *([f"{point['seconds'] * 1000:.3g}"] if timed else []),
-            )
-            for point in front.points
-        ],
-    )
+    timed, keys = front.cost == "latency", ("budget", "params", "multi_adds", "connections")
+    rows = [
+        [*map(p.get, keys), p["metrics"][front.metric], *([p["seconds"] * 1000] if timed else [])]
+        for p in front.points
+    ]
+    head = ["Budget", "Parameters", "Multiply-adds", "Connections", front.metric, *["ms"] * timed]
+    show_table(head, rows)
     say("\nOn the validation samples, with no retraining.")
     say(f"Chart and JSON: {Path(run or '', front.folder)}")
 
 
 def show_comparison(comparison: Comparison) -> None:
-    metric, seeds = comparison.metric, len(comparison.seeds)
-    say(f"\n{comparison.rule.capitalize()}, {seeds} seed{'s' * (seeds > 1)}.", "bold")
-    say(f"Mean {metric} on {', '.join(comparison.scored_on)}.\n")
-    show_table(
-        ["Network", "", "Parameters", "Mean", "Spread", "Lead of searched [95%]"],
-        [
-            (
-                row.name,
-                CONTENDERS[row.name],
-                f"{row.params:,}",
-                figure(metric, row.mean),
-                "" if row.spread is None else figure(metric, row.spread),
-                _lead(row.lead, metric),
-            )
-            for row in comparison.contenders
-        ],
-        labels=2,
-    )
+    from densenas.runs.verdict import CONTENDERS
+
+    say(f"\n{comparison.rule.capitalize()}, {counted(len(comparison.seeds), 'seed')}.", "bold")
+    say(f"Mean {comparison.metric} on {', '.join(comparison.scored_on)}.\n")
+    rows = [
+        (row.name, CONTENDERS[row.name], row.params, row.mean, row.spread, _lead(row.lead))
+        for row in comparison.contenders
+    ]
+    show_table(["Network", "", "Parameters", "Mean", "Spread", "Lead of searched [95%]"], rows, 2)
     for name, reason in comparison.skipped.items():
         say(f"Skipped {name}: {reason}.")
     say(f"\n{comparison.verdict}", "bold")
 
 
-def _states(derived: Derived) -> str:
+def show_findings(findings: Findings, folder: Path) -> None:
+    trials = findings.trials
+    standing = dict.fromkeys(findings.front, "front") | {findings.best: "best"}
+    rows = [(t.number, t.state, standing.get(t.number), t.params, t.quality) for t in trials]
+    say()
+    show_table(["Trial", "State", "", "Parameters", findings.metric], rows, labels=3)
+    for trial in findings.trials:
+        if trial.state == "failed":
+            say(f"Trial {trial.number} failed: {trial.reason}")
+    say(f"\nTrial {findings.best} is recommended: {findings.picked_as}.", "bold")
+    for key, value in findings.trials[findings.best or 0].values.items():
+        say(f"  {key}: {value}")
+    say(f"\nConfig: {folder / 'best.yaml'}")
+    if findings.front:
+        say(f"Front:  {folder / 'front'}")
+    say(f"Run:    {folder / 'trials' / str(findings.best)}")
+    say(f"Chart:  {folder / findings.charts[-1]}")
+
+
+def show_cards(cards: list[Card]) -> None:
+    sets = list(cards[0].psnr)
+    rows = [
+        [card.name, f"×{card.scale}", card.params, card.multi_adds]
+        + [f"{card.psnr[name]:.2f}" for name in sets]
+        for card in cards
+    ]
+    show_table(["Model", "Scale", "Parameters", "Multiply-adds", *sets], rows)
+    say("\nMultiply-adds are for a 720p picture, and scores are PSNR in dB.")
+    for data in dict.fromkeys(card.data for card in cards):
+        say(f"Data of {', '.join(card.name for card in cards if card.data == data)}: {data}")
+
+
+def _states(derived: DerivationResult) -> str:
     cut, removed = derived.dense_connections - derived.connections, len(derived.removed_layers)
-    layers = f", {removed} layer{'s' * (removed > 1)} removed" if removed else ""
+    layers = f", {counted(removed, 'layer')} removed" if removed else ""
     return f"{derived.full} full, {derived.pointwise} pointwise, {cut} cut{layers}"
 
 
-def _show_junctions(derived: Derived) -> None:
+def _show_junctions(derived: DerivationResult) -> None:
     alive = {n: s for n, s in derived.junctions.items() if n not in derived.removed_layers}
     width = max(map(len, alive), default=0)
     for name, states in list(alive.items())[:LISTED_JUNCTIONS]:
@@ -144,9 +147,6 @@ def _show_junctions(derived: Derived) -> None:
         say(f"  and {len(alive) - LISTED_JUNCTIONS} more in the genotype")
 
 
-def _lead(lead: Lead | None, metric: str) -> str:
-    if lead is None:
-        return ""
-    style = "+.3f" if metric == "psnr" else "+.3g"
-    interval = " [{:{s}}, {:{s}}]".format(*lead.interval, s=style) if lead.interval else ""
-    return f"{lead.mean:{style}}{interval}"
+def _lead(lead: Lead | None) -> str:
+    interval = " [{:+.3g}, {:+.3g}]".format(*lead.interval) if lead and lead.interval else ""
+    return f"{lead.mean:+.3g}{interval}" if lead else ""

@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from densenas.runs.session import Session
+from densenas.text import amount
 
 if TYPE_CHECKING:
     from densenas.training.progress import Progress
@@ -43,14 +44,19 @@ def say(value: object = "", style: str = "", *, stderr: bool = False) -> None:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> None:
-    """The first `labels` columns are names, and the rest figures."""
+    """The first `labels` columns are names, and the rest figures. None is an empty cell."""
+
+    def cell(value: object) -> Text:
+        if isinstance(value, float):
+            return Text(f"{value:.3f}" if abs(value) >= 10 else f"{value:.4g}")
+        return text(amount(value) if isinstance(value, int) else value or "")
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=False)
     for index, column in enumerate(columns):
-        table.add_column(
-            text(column), justify="left" if index < labels else "right", overflow="fold"
-        )
+        side: Any = "left" if index < labels else "right"
+        table.add_column(text(column), justify=side, overflow="fold")
     for row in rows:
-        table.add_row(*map(text, row))
+        table.add_row(*map(cell, row))
     console().print(table)
 
 
@@ -58,8 +64,7 @@ def show_json(document: Any) -> None:
     def plain(value: Any) -> Any:
         return asdict(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
 
-    if not console().quiet:
-        print(json.dumps(document, indent=2, default=plain))
+    print(json.dumps(document, indent=2, default=plain))
 
 
 class TerminalSession(Session):
@@ -67,6 +72,8 @@ class TerminalSession(Session):
 
     def __init__(self, max_seconds: float = math.inf) -> None:
         super().__init__(max_seconds)
+        self.status = 0
+        """For a command that has a result, and yet must exit with a fault."""
         self._console = console(stderr=True)
         self._bars = Bars(
             TextColumn("{task.description}", markup=False),
@@ -84,8 +91,8 @@ class TerminalSession(Session):
         self._last_line = 0.0
         self._figures = ""
 
-    def note(self, message: str) -> None:
-        if message not in self._said:
+    def note(self, *messages: str) -> None:
+        for message in (m for m in messages if m and m not in self._said):
             self._said.add(message)
             self._console.print(text(message), soft_wrap=True)
 

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from densenas.report.contents import Contents, Record, Training, basis
-from densenas.report.metric import Metric
+from densenas.report.contents import Contents, Record
 from densenas.report.scores import Board
 from densenas.runs.results import Size
-from densenas.tasks.sr.metrics import PERFECT_PSNR
+from densenas.tasks.plugin import Metric
 from densenas.viz.canvas import Point
 from densenas.viz.curves import Curve, curves_chart, shares_chart
 from densenas.viz.figure import Files
@@ -22,17 +21,22 @@ class Charts:
     """Each method gives a chart's files, or None where the run has nothing to put in it."""
 
     contents: Contents
+    key: str
     metric: Metric
     validation: Board | None
     size: Size | None
 
-    def validation_curves(self) -> Files | None:
-        curves = list(self._curves(self._score))
-        return curves_chart(curves, self._label, self._bicubic) if curves else None
-
-    def loss_curves(self) -> Files | None:
-        curves = list(self._curves(lambda record: record["loss"]))
-        return curves_chart(curves, "Training loss") if curves else None
+    def files(self) -> dict[str, bytes]:
+        scores, losses = list(self._curves(self._score)), list(self._curves(lambda r: r["loss"]))
+        charts = {
+            "validation": curves_chart(scores, self._label, self._baseline) if scores else None,
+            "loss": curves_chart(losses, "Training loss") if losses else None,
+            "search": self.search_curve(),
+            "shares": self.shares(),
+            "size": self.size_against_quality(),
+            "controls": self.controls(),
+        }
+        return {f"{n}.{kind}": file for n in charts for kind, file in (charts[n] or {}).items()}
 
     def search_curve(self) -> Files | None:
         """On its own, where it shares no scale or data with the model's training."""
@@ -49,30 +53,29 @@ class Charts:
         return shares_chart(moved, derived.junctions if derived else {})
 
     def size_against_quality(self) -> Files | None:
-        """At the search's scale and on its data, or else at the model's."""
-        contents, key = self.contents, self.metric.key
-        own = basis(contents.identity if contents.search else contents.model_identity)
-        same_size = own[0] == contents.derived_scale
+        """On the search's task settings and data, or else on the model's."""
+        contents, key = self.contents, self.key
+        own = contents.basis(contents.identity if contents.search else contents.model_identity)
+        same_size = own[0] == contents.derived_shape
         points: dict[str, list[Point]] = defaultdict(list)
         for derived in contents.derivations:
             if derived.metrics:
                 points["not retrained"].append((derived.params, derived.metrics[key]))
         for training in contents.trainings:
-            if training.result and training.basis == own and same_size:
+            if training.result and contents.basis(training.identity) == own and same_size:
                 points["retrained"].append((training.derived.params, training.result.metrics[key]))
-        if contents.search and contents.derived and (contents.search.steps or not contents.distils):
-            points["dense"].append((contents.derived.dense_params, contents.search.metrics[key]))
+        if contents.derived and contents.dense_metrics:
+            points["dense"].append((contents.derived.dense_params, contents.dense_metrics[key]))
         for point in contents.front["points"] if contents.front else ():
             if not (contents.distils and point["budget"] == "100%"):
-                points["each budget, not retrained"].append(
-                    (point["params"], point["metrics"][key])
-                )
-        shown = basis(contents.model_identity) == own
+                size, quality = point["params"], point["metrics"][key]
+                points["each budget, not retrained"].append((size, quality))
+        shown = contents.basis(contents.model_identity) == own
         if shown and self.size and contents.metrics:
             points["this model"].append((self.size.params, contents.metrics[key]))
         if len({point for kind in points.values() for point in kind}) < 2:
             return None
-        return size_chart(points, self._label, self._bicubic if shown else None)
+        return size_chart(points, self._label, self._baseline if shown else None)
 
     def controls(self) -> Files | None:
         if self.contents.comparison is None:
@@ -86,14 +89,14 @@ class Charts:
         return f"Validation {self.metric.label}"
 
     @property
-    def _bicubic(self) -> float | None:
-        board = self.validation
-        return board.bicubic[self.metric.key] if board and board.bicubic else None
+    def _baseline(self) -> tuple[str, float] | None:
+        found = self.validation.baseline if self.validation else {}
+        return next(((name, metrics[self.key]) for name, metrics in found.items()), None)
 
     def _score(self, record: Record) -> float | None:
         """A teacher's perfect score against itself would flatten the rest."""
-        value = record["metrics"][self.metric.key]
-        return None if self.contents.distils and value >= PERFECT_PSNR else value
+        value = record["metrics"][self.key]
+        return None if value == self.contents.plugin.perfect_score else value
 
     def _curves(self, value: Callable[[Record], float | None]) -> Iterator[Curve]:
         """A training that inherits goes on from the step at which the search ended."""
@@ -102,19 +105,17 @@ class Charts:
             searched = contents.search_history[-1]["step"]
             if points := _points(contents.search_history, value):
                 yield Curve("search (dense)", points, "search")
-        own = basis(contents.model_identity)
-        alike = [t for t in contents.trainings if t.derived is contents.derived and t.basis == own]
+        own = contents.basis(contents.model_identity)
+        alike = [t for t in contents.trainings if t.derived is contents.derived]
+        alike = [t for t in alike if contents.basis(t.identity) == own]
         for training in sorted(alike, key=lambda t: t is not contents.training)[:MOST_TRAININGS]:
             if points := _points(training.history, value, 0 if training.from_scratch else searched):
                 chosen = training is contents.training
-                yield Curve(_name(training, chosen), points, "chosen" if chosen else "other")
+                name = f"{training.name} (this model)" if chosen else training.name
+                yield Curve(name, points, "chosen" if chosen else "other")
 
 
 def _points(
     history: list[Record], value: Callable[[Record], float | None], after: int = 0
 ) -> list[tuple[int, float]]:
     return [(after + r["step"], found) for r in history if (found := value(r)) is not None]
-
-
-def _name(training: Training, chosen: bool) -> str:
-    return f"{training.name} (this model)" if chosen else training.name

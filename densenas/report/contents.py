@@ -1,18 +1,23 @@
-"""All that a run folder tells, read without the user's code or images."""
+"""All that a run folder tells, and its model and task as far as their code and data are there."""
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from densenas.errors import DenseNASError
-from densenas.runs.config import IMAGE_TASKS
-from densenas.runs.model_file import stored_scale
-from densenas.runs.results import Derived, Trained
-from densenas.runs.run_folder import RunFolder
-from densenas.runs.start import KEPT
+from densenas.runs import folder, user_code
+from densenas.runs.config import CODE_FLAGS, Config
+from densenas.runs.model_file import ModelFile, read_model
+from densenas.runs.overrides import group
+from densenas.runs.results import DerivationResult, TrainingResult
+from densenas.runs.run import Run
+from densenas.runs.session import Session
+from densenas.runs.tasks import plugin_class
 from densenas.stored import JsonFile, check_header
+from densenas.tasks.plugin import TaskPlugin
 
 Record = dict[str, Any]
 """One validation: `step`, `loss`, `metrics`, and in a search `shares`."""
@@ -22,53 +27,56 @@ _CONTROLS = ("control-dense", "-shuffled", "-alpha", "-narrow", "-thumb")
 
 @dataclass(frozen=True)
 class Training:
-    derived: Derived
+    derived: DerivationResult
     name: str
     identity: dict[str, Any]
-    places: dict[str, Any] | None
-    """The folders of images that are not the run's. None where an older version trained."""
+    places: dict[str, Any]
+    """Where its data is, if not where the run's is."""
     history: list[Record]
-    result: Trained | None
+    result: TrainingResult | None
     """None while it is unfinished."""
 
     @property
     def from_scratch(self) -> bool:
         return self.identity["retrain.from_scratch"]
 
-    @property
-    def basis(self) -> tuple[int, str]:
-        return basis(self.identity)
-
-
-def basis(identity: dict[str, Any]) -> tuple[int, str]:
-    """Validation scores can be compared only where this is the same."""
-    return identity["scale"], identity["data"]
-
 
 class Contents:
-    """`model` is the one that the page is about, and by default the run's current one."""
+    """`model` is the file that the page is about, and by default the run's current one.
 
-    def __init__(self, path: Path, model: str | None = None) -> None:
-        folder = RunFolder.open(path)
-        run = folder.read()
-        self.path, self.versions = path, run["versions"]
-        self.settings: dict[str, Any] = run["settings"]
-        self.identity: dict[str, Any] = run["identity"]
-        self.search, self.search_history = Trained.find(path / "search"), _history(path / "search")
+    `code` has `--space` and `--task` by key: no other code is ever run. `run` is the one that made
+    the model, if it is at hand.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        code: Mapping[str, str | None],
+        session: Session,
+        model: str | None = None,
+        run: Run | None = None,
+    ) -> None:
+        record = folder.read_run(path)
+        self.path, self.versions, self.session = path, record["versions"], session
+        self.settings: dict[str, Any] = record["settings"]
+        self.identity: dict[str, Any] = record["identity"]
+        self.left_out: list[str] = []
+        """For the page, so with no path in them."""
+        self.search = TrainingResult.find(path / "search")
+        self.search_history = _history(path / "search")
         self.derivations = [
             derived
             for file in sorted(path.glob("*/result.json"))
             if not file.parent.name.startswith(("search", "front"))
             and not file.parent.name.endswith(_CONTROLS)
-            and (derived := Derived.find(file.parent))
+            and (derived := DerivationResult.find(file.parent))
         ]
         self.trainings = [t for derived in self.derivations for t in _trainings(path, derived)]
-        if model is None and folder.has_model:
-            model = folder.current_model().relative_to(path).as_posix()
+        if model is None and folder.has_model(path):
+            model = folder.current_model(path).relative_to(path).as_posix()
         self.model = model
-        self.training = next(
-            (t for t in self.trainings if t.result and t.result.model == model), None
-        )
+        own = (t for t in self.trainings if t.result and t.result.model == model)
+        self.training = next(own, None)
         named = [d for d in self.derivations if model and d.name == Path(model).parent.name]
         self.derived = next(iter(named or self.derivations), None)
         if model is None and self.trainings:
@@ -81,34 +89,33 @@ class Contents:
         fronts = sorted(path.glob("front*/result.json"), key=lambda file: len(file.parent.name))
         self.front: dict[str, Any] | None = JsonFile(fronts[0], "front").content if fronts else None
         self.comparison = self._fullest_comparison()
+        self.model_identity = self.identity | (self.training.identity if self.training else {})
+        self.plugin, self.run = run.plugin if run else TaskPlugin(), run
+        self.model_file: ModelFile | None = None
+        self._open({key: name for key, name in code.items() if name})
+        self.shape, self.derived_shape = map(self.shape_of, (self.model_identity, self.identity))
+        """The task's options that shape the model, and those at which derivations were counted."""
+        if self.shape and (path / folder.START).exists():
+            self.derived_shape = read_model(path / folder.START)[0].blueprint.task_options
+        self.is_reshaped = self.shape != self.derived_shape
 
-    @property
-    def is_of_images(self) -> bool:
-        return self.settings["task"] in IMAGE_TASKS
+    def shape_of(self, identity: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: identity[key] for key in self.plugin.space_options()}
+
+    def basis(self, identity: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+        """Validation scores can be compared only where this is the same."""
+        return self.shape_of(identity), identity["data"]
 
     @property
     def distils(self) -> bool:
-        return self.settings["task"] == "distill"
+        return self.plugin.perfect_score is not None
 
     @property
-    def fine_tunes(self) -> bool:
-        return self.settings.get("model") is not None
-
-    @cached_property
-    def derived_scale(self) -> int:
-        """The scale at which the derivations' sizes were counted."""
-        if self.fine_tunes and (self.path / KEPT).exists():
-            return stored_scale(self.path / KEPT) or self.identity["scale"]
-        return self.identity["scale"]
-
-    @property
-    def model_identity(self) -> dict[str, Any]:
-        """The run's, with what the model's own training changed."""
-        return self.identity | (self.training.identity if self.training else {})
-
-    @property
-    def model_places(self) -> dict[str, Any]:
-        return (self.training and self.training.places) or {}
+    def dense_metrics(self) -> dict[str, float] | None:
+        """Of the supernet or the network as given, unless that is a teacher scored by itself."""
+        if self.search and (self.search.steps or not self.distils):
+            return self.search.metrics
+        return self.derived.dense_metrics if self.derived else None
 
     @property
     def metrics(self) -> dict[str, float] | None:
@@ -117,8 +124,54 @@ class Contents:
         return source.metrics if source else None
 
     @property
+    def steps_beyond_dense(self) -> int | None:
+        """None where it is unknown, as is how long given weights had trained."""
+        training, search = self.training, self.search
+        if not (search and search.steps and training and training.result):
+            return None
+        if not training.from_scratch:
+            return training.result.steps
+        return None if self.settings["weights"] else training.result.steps - search.steps
+
+    @property
     def search_is_comparable(self) -> bool:
-        return basis(self.model_identity) == basis(self.identity)
+        return self.basis(self.model_identity) == self.basis(self.identity)
+
+    @contextmanager
+    def leaving_out(self, what: str, errors: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except errors as error:  # Its message may hold paths, so it stays off the page.
+            self.session.note(str(error))
+            self.left_out.append(f"Left out: {what}.")
+
+    def _open(self, named: dict[str, str]) -> None:
+        code = {key: named.get(key, self.settings[key]) for key in CODE_FLAGS}
+        for key, name in named.items():
+            if user_code.label(name) != self.settings[key]:
+                flag = f"{CODE_FLAGS[key]} {self.settings[key]}"
+                raise DenseNASError(f"{self.path} was made with {flag}, not {name}.")
+            if user_code.is_code(name):
+                user_code.load(name)
+        if absent := [key for key in code if user_code.is_code(code[key]) and key not in named]:
+            flags = " ".join(f"{CODE_FLAGS[key]} {code[key]}" for key in absent)
+            self.left_out.append(f"Left out: what needs this run's own code. For it, add {flags}")
+        if self.model is not None and "space.name" not in absent:
+            with self.leaving_out("what needs the model, which does not open", DenseNASError):
+                self.model_file = ModelFile.open(self.path / self.model, named.get("space.name"))
+        if self.run or "task" in absent:
+            return
+        own = {k: v for k, v in self.model_identity.items() if k not in folder.BY_CONTENT}
+        values = self.settings | own | (self.training.places if self.training else {}) | code
+        keys = {*Config.model_fields, *plugin_class(code["task"]).model_fields} - {"device"}
+        config = Config.of({key: value for key, value in values.items() if group(key) in keys})
+        self.plugin = config.plugin.for_scoring()
+        if not absent:  # A user's task misses its data in its own way.
+            with self.leaving_out("what needs this model's data, which is not found", Exception):
+                run = Run(config.but(**dict(self.plugin)), self.session)
+                if run.task.fingerprint() != self.model_identity["data"] and run.plugin.locations:
+                    raise DenseNASError("The data has changed since this model was trained.")
+                self.run = run
 
     def _fullest_comparison(self) -> dict[str, Any] | None:
         """Of the model's own rule if there is one. `name` is that of the rule's folder."""
@@ -135,11 +188,11 @@ class Contents:
         return max(found, key=fullness, default=None)
 
 
-def _trainings(run: Path, derived: Derived) -> list[Training]:
+def _trainings(run: Path, derived: DerivationResult) -> list[Training]:
     def training(folder: Path) -> Training:
         stored = JsonFile(folder / "settings.json", "training").content
-        identity, places = stored["identity"], stored.get("places")
-        history, result = _history(folder), Trained.find(folder)
+        identity, places = stored["identity"], stored.get("places", {})
+        history, result = _history(folder), TrainingResult.find(folder)
         return Training(derived, folder.name, identity, places, history, result)
 
     files = (run / derived.name).glob("*/settings.json")

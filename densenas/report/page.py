@@ -2,130 +2,95 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
-from jinja2 import Environment, FunctionLoader, StrictUndefined, Template
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from densenas.errors import DenseNASError
-from densenas.report.blocks import blocks
 from densenas.report.charts import Charts
-from densenas.report.contents import Contents
-from densenas.report.crops import Crops, crops
-from densenas.report.materials import Materials
-from densenas.report.metric import Metric, leading_metric
+from densenas.report.contents import Contents, Record
 from densenas.report.repeat import repeat
-from densenas.report.result import result, scored_on
-from densenas.report.scores import boards_on, counted, validation_board
-from densenas.runs.scoring import Row
-from densenas.runs.session import Session
-from densenas.runs.words import CONTENDERS, amount
+from densenas.report.scores import Scored, boards_on, gap, leading_metric, validation_board
+from densenas.runs.results import size_of
+from densenas.runs.verdict import CONTENDERS
 from densenas.space.genotype import Genotype
-from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.tasks.plugin import Metric, TestSet
+from densenas.text import amount, counted, short_names, worded
+from densenas.viz.blocks import group_junctions, relative, title
 from densenas.viz.graphs import each_and_all
-from densenas.viz.sheet import error_colours, png, sheet_pdf
 
-Drawn = TypeVar("Drawn")
-
+MOST_POINTS = 40
 _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
 
 
-class Page:
-    """It holds no date, and not the run's name, so the same run always gives the same bytes."""
+def page(
+    contents: Contents, tests: Sequence[TestSet], scored: Scored, folder: str
+) -> tuple[str, dict[str, bytes]]:
+    """The HTML, and the figures by their names in `folder`.
 
-    def __init__(
-        self,
-        contents: Contents,
-        materials: Materials,
-        session: Session,
-        sets: Sequence[ScoringSet] = (),
-        scored: Sequence[Row] = (),
-    ) -> None:
-        self.files: dict[str, bytes] = {}
-        """The figures, by file name."""
-        self.left_out, self._session = list(materials.left_out), session
-        metric, validation = (
-            leading_metric(contents, materials),
-            validation_board(contents, materials),
-        )
-        boards = [*boards_on(sets, contents, materials, scored), *filter(None, [validation])]
-        outcome = result(contents, materials, metric, boards)
-        self._draw_charts(Charts(contents, metric, validation, outcome.size))
-        genotype = _genotype(contents, materials)
-        if genotype is not None:
-            self._attempt("the graphs", lambda: self._draw_graphs(genotype))
-        self._values: dict[str, Any] = {
-            "run": contents,
-            "metric": metric,
-            "boards": boards,
-            "result": outcome,
-            "blocks": blocks(genotype, contents.search_history) if genotype else [],
-            "crops": self._attempt("the crops", lambda: self._draw_crops(materials, sets))
-            if contents.is_of_images
-            else None,
-            "repeat": repeat(contents, materials),
-        }
-
-    def html(self, folder: str) -> str:
-        """`folder` is where the figures' files lie."""
-        own = {"files": self.files, "uri": self._uri, "left_out": self.left_out, "folder": folder}
-        return _template().render(self._values | own)
-
-    def _uri(self, name: str) -> str:
-        return f"data:{_MEDIA[name[-3:]]};base64,{b64encode(self.files[name]).decode()}"
-
-    def _attempt(self, what: str, draw: Callable[[], Drawn]) -> Drawn | None:
-        try:
-            return draw()
-        except DenseNASError as error:  # Its message may hold paths, so it stays off the page.
-            self._session.note(str(error))
-            self.left_out.append(f"Left out: {what}, which could not be drawn.")
-            return None
-
-    def _draw_charts(self, charts: Charts) -> None:
-        for name, drawn in {
-            "validation": charts.validation_curves(),
-            "loss": charts.loss_curves(),
-            "search": charts.search_curve(),
-            "shares": charts.shares(),
-            "size": charts.size_against_quality(),
-            "controls": charts.controls(),
-        }.items():
-            self.files |= {f"{name}.{format}": file for format, file in (drawn or {}).items()}
-
-    def _draw_graphs(self, genotype: Genotype) -> None:
-        each, self.files["blocks.pdf"] = each_and_all(genotype)
-        self.files |= {f"block-{number}.svg": file for number, file in enumerate(each, 1)}
-
-    def _draw_crops(self, materials: Materials, sets: Sequence[ScoringSet]) -> Crops | None:
-        if found := crops(materials, sets):
-            self.files["crops.pdf"] = sheet_pdf(found.rows, found.ceiling)
-            for number, (_, panels) in enumerate(found.rows, 1):
-                self.files |= {f"crop-{number}-{p.name}.png": png(p.pixels) for p in panels}
-        return found
+    They hold no date, and not the run's name, so the same run always gives the same bytes.
+    """
+    (key, metric), validation = leading_metric(contents), validation_board(contents)
+    boards = [*boards_on(tests, contents, scored), *filter(None, [validation])]
+    model, derived = contents.model_file, contents.derived
+    # A derivation is counted in the run's own shape, which the model's may not be.
+    size = size_of(model.genotype, model.wiring) if model else derived
+    files = Charts(contents, key, metric, validation, size).files()
+    genotype, panels = derived and Genotype(derived.junctions, derived.shares), []
+    if derived and model:  # whose wiring adds the layers that are fixed
+        genotype = derived.genotype(model.wiring)
+    if genotype:
+        with contents.leaving_out("the graphs, which could not be drawn", DenseNASError):
+            each, files["blocks.pdf"] = each_and_all(genotype)
+            files |= {f"block-{number}.svg": file for number, file in enumerate(each, 1)}
+    if model:
+        task = contents.run.task if contents.run else None
+        with contents.leaving_out("the task's panels, which could not be drawn", DenseNASError):
+            panels = contents.plugin.panels(model.network, task, tests)
+    for panel in panels:
+        files |= {p.file: p.content for row in panel.rows.values() for p in row} | dict(panel.files)
+    html = _template().render(
+        run=contents,
+        key=key,
+        metric=metric,
+        style=lambda name: contents.plugin.metrics.get(name, Metric(name)),
+        boards=boards,
+        board=next((b for b in boards if b.dense or b.start), boards[0] if boards else None),
+        size=size,
+        blocks=_blocks(genotype, contents.search_history) if genotype else [],
+        panels=panels,
+        repeat=repeat(contents),
+        files=files,
+        uri=lambda name: f"data:{_MEDIA[name[-3:]]};base64,{b64encode(files[name]).decode()}",
+        folder=folder,
+    )
+    return html, files
 
 
-def _genotype(contents: Contents, materials: Materials) -> Genotype | None:
-    """With the traced network where that is at hand, which adds the layers that are fixed."""
-    if (derived := contents.derived) is None:
-        return None
-    if materials.model is not None:
-        return replace(materials.model.genotype, shares=derived.shares)
-    return Genotype(derived.junctions, derived.shares)
+def _blocks(genotype: Genotype, history: Sequence[Record]) -> list[tuple[str, dict[str, Any]]]:
+    """For each block and layer, each source's state, last share, and SVG points in 0..100."""
+    kept = [*history[: -1 : len(history) // MOST_POINTS + 1], *history[-1:]] * (len(history) > 1)
 
+    def connections(name: str) -> Iterator[dict[str, Any]]:
+        rows = [(100 * r["step"] / kept[-1]["step"], r["shares"][name]) for r in kept]
+        top = max((share for _, row in rows for share in row.values()), default=1)
+        for source, state in genotype.junctions[name].items():
+            path = " ".join(f"{x:.0f},{100 - 92 * row[source] / top:.0f}" for x, row in rows)
+            share = rows[-1][1][source] if rows else None
+            yield {"source": source, "state": state, "share": share, "path": path}
 
-def _svg_width(svg: bytes) -> int:
-    return int(re.findall(rb'<svg width="(\d+)', svg)[0])
+    return [
+        (title(module), {relative(name, module): list(connections(name)) for name in names})
+        for module, names in group_junctions(genotype).items()
+    ]
 
 
 @cache
 def _template() -> Template:
-    folder = files("densenas.report") / "templates"
     environment = Environment(
-        loader=FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
+        loader=PackageLoader("densenas.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -133,12 +98,8 @@ def _template() -> Template:
     )
     environment.filters |= {
         "amount": partial(amount, space="\N{NO-BREAK SPACE}"),
-        "svg_width": _svg_width,
-    }
-    environment.filters |= {"counted": counted, "scored_on": scored_on}
-    environment.globals |= {
-        "Metric": Metric,
-        "error_colours": error_colours,
-        "meanings": CONTENDERS,
-    }
+        "svg_width": lambda svg: int(re.findall(rb'<svg width="(\d+)', svg)[0]),
+        "written": lambda value, metric: format(value, metric.format),
+    } | {function.__name__: function for function in (counted, short_names, worded)}
+    environment.globals |= {"meanings": CONTENDERS, "gap": gap}
     return environment.get_template("page.html")

@@ -1,29 +1,22 @@
-"""`densenas report`: gathers a run's figures, and writes its page and their files."""
+"""`densenas report`: writes a run's page, and its figures as files."""
 
 import errno
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, refuse_existing
 from densenas.files import atomic
 from densenas.report.contents import Contents
-from densenas.report.materials import Materials, gather
-from densenas.report.page import Page
-from densenas.runs.inspecting import refuse_existing
-from densenas.runs.scoring import Row
-from densenas.runs.session import Session
-from densenas.runs.setup import Setup
-from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.report.page import page
+from densenas.report.scores import Scored
+from densenas.runs.run import Run
+from densenas.tasks.plugin import TestSet
 from densenas.training.devices import pick_device
 
 PAGE = "report.html"
-_OURS = re.compile(
-    r"(validation|loss|search|shares|size|controls|blocks?(-\d+)?|crops|crop-\d+-[a-z-]+)"
-    r"\.(svg|pdf|png)"
-)
+_OURS = r"(validation|loss|search|shares|size|controls|blocks?(-\d+)?)\.(svg|pdf)"
 
 
 @dataclass(frozen=True)
@@ -34,44 +27,35 @@ class Report:
 
 
 def report(
-    run: Path,
-    out: Path | None,
-    data: Sequence[Path],
-    code: Mapping[str, str | None],
-    session: Session,
-    *,
-    device: str = "auto",
-    overwrite: bool = False,
+    contents: Contents, out: Path | None, data: Sequence[Path], device: str, overwrite: bool
 ) -> Report:
-    """The run's own page is always made afresh. `code` has `--space` and `--task`, by key."""
-    contents = Contents(run)
-    if out is not None:
-        _refuse_bad_place(out, overwrite)
-    if data and not contents.is_of_images:
-        task = contents.settings["task"]
-        raise DenseNASError(f"--data takes images, and {task} brings its own data. Drop it.")
-    where = pick_device(device)
-    materials = gather(contents, code, session, None)
-    if materials.model is not None:
-        materials.model.network.to(where)
-    sets = _test_sets(data, contents, materials, session)
-    return _write(Page(contents, materials, session, sets), out or run / PAGE)
+    """The run's own page is always made afresh."""
+    if out is not None and out.is_dir():
+        raise DenseNASError(f"'{out}' is a folder. Name a file, such as '{out / PAGE}'.")
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise DenseNASError(f"--out must end in .html, which {out} does not.")
+    for path in (out, figures_folder(out)) if out and not overwrite else ():
+        refuse_existing(path)
+    if contents.model_file is not None:
+        contents.model_file.network.to(pick_device(device))
+    elif data:
+        cause = "the run has no model yet" if contents.model is None else contents.left_out[0]
+        raise DenseNASError(f"--data needs the model, which does not open: {cause}")
+    tests = [contents.plugin.test_set(folder, contents.session.count) for folder in data]
+    contents.session.note(*(note for test in tests for note in test.notes))
+    return _write(contents, out or contents.path / PAGE, tests)
 
 
-def report_after_run(
-    run: Path, setup: Setup, model: str, sets: Sequence[ScoringSet], scored: Sequence[Row]
-) -> Path | None:
-    """The page of a `run`, whose result no fault in drawing may cost."""
-    session, config = setup.session, setup.config
+def report_after_run(run: Run, model: str, tests: Sequence[TestSet], scored: Scored) -> Path | None:
+    """A fault in drawing must not cost the run its result."""
     try:
-        contents = Contents(run, model)
-        code = {"space.name": config.space["name"], "task": config.task}
-        page = Page(contents, gather(contents, code, session, setup), session, sets, scored)
-        return _write(page, run / PAGE).report
+        code = {"space.name": run.config.space["name"], "task": run.config.task}
+        contents = Contents(run.path, code, run.session, model, run)
+        return _write(contents, run.path / PAGE, tests, scored).report
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise  # It has its own message and exit status.
-        session.note(f"No report: {error}. To try again: densenas report --run {run}")
+        run.session.note(f"No report: {error}. To try again: densenas report --run {run.path}")
         return None
 
 
@@ -79,37 +63,16 @@ def figures_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}-figures")
 
 
-def _refuse_bad_place(out: Path, overwrite: bool) -> None:
-    if out.is_dir():
-        raise DenseNASError(f"'{out}' is a folder. Name a file, such as '{out / PAGE}'.")
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise DenseNASError(f"--out must end in .html, which {out} does not.")
-    for path in () if overwrite else (out, figures_folder(out)):
-        refuse_existing(path)
-
-
-def _test_sets(
-    data: Sequence[Path], contents: Contents, materials: Materials, session: Session
-) -> list[ScoringSet]:
-    if data and materials.model is None:
-        cause = "the run has no model yet" if contents.model is None else materials.left_out[0]
-        raise DenseNASError(f"--data needs the model, which does not open: {cause}")
-    scale, reading = contents.model_identity["scale"], partial(session.count, "Reading images")
-    sets = [ScoringSet(folder, scale, progress=reading) for folder in data]
-    for note in (note for images in sets for note in images.notes):
-        session.note(note)
-    return sets
-
-
-def _write(page: Page, out: Path) -> Report:
+def _write(contents: Contents, out: Path, tests: Sequence[TestSet], scored: Scored = ()) -> Report:
     folder = figures_folder(out)
-    html = page.html(folder.name)
-    for stale in folder.glob("*"):
-        if _OURS.fullmatch(stale.name) and stale.name not in page.files:
-            stale.unlink()
-    figures = {folder / name: content for name, content in page.files.items()}
+    html, files = page(contents, tests, scored, folder.name)
+    ours = re.compile(f"{_OURS}|{contents.plugin.panel_files}")
+    for old in folder.glob("*"):
+        if ours.fullmatch(old.name) and old.name not in files:
+            old.unlink()
+    figures = {folder / name: content for name, content in files.items()}
     for path, content in (figures | {out: html.encode(errors="replace")}).items():
         if not (path.is_file() and path.read_bytes() == content):
             with atomic(path) as file:
                 file.write_bytes(content)
-    return Report(out, list(figures), page.left_out)
+    return Report(out, list(figures), contents.left_out)

@@ -1,24 +1,18 @@
 """The model's scores beside its references, on test sets and on the validation samples."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-
-from torch import nn
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from densenas.report.contents import Contents
-from densenas.report.materials import Materials
-from densenas.runs.blueprint import load_state
-from densenas.runs.model_file import Model
-from densenas.runs.scoring import Row, baseline_metrics
-from densenas.runs.stages import SUPERNET
-from densenas.runs.start import KEPT
-from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.evaluation import Scores, ScoringSet
-from densenas.tasks.sr.task import SuperResolution
-from densenas.training.tensor_files import read_tensors
+from densenas.runs import folder
+from densenas.runs.model_file import ModelFile
+from densenas.tasks.plugin import Metric, TestSet
+from densenas.text import counted, short_names
 
 Metrics = dict[str, float]
+Scored = Sequence[Mapping[str, Any]]
+"""The rows of `run --test`, which are not scored again, nor set against dense."""
 
 
 @dataclass(frozen=True)
@@ -28,90 +22,85 @@ class Board:
     samples: str
     """Such as `Set5 (5 images)`."""
     model: Metrics
-    dense: Metrics | None
-    bicubic: Metrics | None
-    start: Metrics | None
-    """Of the model that a fine-tuning started from."""
     seen: int
-    """How many of the images the model was trained on."""
+    """How many of the samples the model was trained on."""
+    baseline: dict[str, Metrics] = field(default_factory=dict)
+    dense: Metrics | None = None
+    start: Metrics | None = None
+    """Of the model that a fine-tuning started from."""
     is_validation: bool = False
 
 
-def validation_board(contents: Contents, materials: Materials) -> Board | None:
+def validation_board(contents: Contents) -> Board | None:
     if contents.metrics is None:
         return None
-    setup, model, search = materials.setup, materials.model, contents.search
-    samples, seen = f"the validation {'images' if contents.is_of_images else 'samples'}", 0
-    if setup and isinstance(setup.task, SuperResolution):
-        held = setup.task.validated_on
-        samples = counted(len(held), "validation image")
-        seen = len(held.keys() & (model.trained_on if model else ()))
-    # Without a search, a teacher would be scored against itself.
-    fair = search and contents.search_is_comparable and (search.steps or not contents.distils)
-    dense = search.metrics if search and fair else None
-    bicubic = baseline_metrics(setup) if setup else None
+    run, model, sample = contents.run, contents.model_file, contents.plugin.sample
+    held = run.task.validated_on if run else {}
+    samples = counted(len(held), f"validation {sample}") if held else f"the validation {sample}s"
+    seen = len(held.keys() & (model.trained_on if model else ()))
+    dense = contents.dense_metrics if contents.search_is_comparable else None
     result = contents.training and contents.training.result
     start = result.metrics_at_start if result and _goes_on_from_a_model(contents) else None
-    return Board(samples, contents.metrics, dense, bicubic, start, seen, is_validation=True)
+    baselines = run.baselines() if run else {}
+    return Board(samples, contents.metrics, seen, baselines, dense, start, is_validation=True)
 
 
-def boards_on(
-    sets: Sequence[ScoringSet], contents: Contents, materials: Materials, scored: Sequence[Row]
-) -> list[Board]:
-    """`scored` has bicubic's row and the model's for each set, if those are known already."""
-    if not sets or (model := materials.model) is None:
+def boards_on(tests: Sequence[TestSet], contents: Contents, scored: Scored) -> list[Board]:
+    if not tests or (model := contents.model_file) is None:
         return []
-    dense, start = None if scored else _supernet(contents, model), None
+    plugin, device = contents.plugin, next(model.network.parameters()).device
+    baseline, supernet = plugin.baselines(), contents.path / folder.SUPERNET
+    others = {}
+    if not scored and supernet.exists() and contents.shape == contents.shape_of(contents.identity):
+        others["dense"] = model.blueprint.searched_supernet(supernet)[0].eval()
     if _goes_on_from_a_model(contents):
-        start = Model.open(contents.path / KEPT, materials.code.get("space.name")).network
-    device, names = next(model.network.parameters()).device, set_names([s.folder for s in sets])
-    boards = []
-    for number, (images, name) in enumerate(zip(sets, names, strict=True)):
-        bicubic, ours = scored[2 * number : 2 * number + 2] or (
-            images.score(Bicubic(images.scale)),
-            images.score(model.network, model.trained_on),
-        )
-        of_dense, of_start = (
-            None if other is None else _metrics(images.score(other.to(device)))
-            for other in (dense, start)
-        )
-        samples, seen = f"{name} ({counted(ours.images, 'image')})", len(ours.seen)
-        boards.append(Board(samples, _metrics(ours), of_dense, _metrics(bicubic), of_start, seen))
+        start = ModelFile.open(contents.path / folder.START, model.blueprint.space)
+        others["start"] = start.network
+
+    def metrics(row: Mapping[str, Any]) -> Metrics:
+        return {key: row[key] for key in plugin.metrics or contents.metrics or ()}
+
+    boards, rows = [], iter(scored)
+    for test, name in zip(tests, short_names([test.folder for test in tests]), strict=True):
+        theirs = {k: metrics(next(rows, {}) or vars(test.score(v))) for k, v in baseline.items()}
+        ours = next(rows, {}) or vars(test.score(model.network, model.trained_on))
+        more: Any = {k: metrics(vars(test.score(v.to(device)))) for k, v in others.items()}
+        count = ours.get(f"{plugin.sample}s")
+        name += f" ({counted(count, plugin.sample)})" if count else ""
+        boards.append(Board(name, metrics(ours), len(ours["seen"]), theirs, **more))
     return boards
 
 
-def set_names(folders: Sequence[Path]) -> list[str]:
-    """No more of each path than tells them apart.
+def leading_metric(contents: Contents) -> tuple[str, Metric]:
+    """A run does not store which metric decides, so without its task the first one leads."""
+    styles, task = contents.plugin.metrics, contents.run and contents.run.task
+    histories = [contents.search_history, *(training.history for training in contents.trainings)]
+    stored = contents.metrics or next((own[0]["metrics"] for own in histories if own), {})
+    if task and task.metric in stored:
+        style = styles.get(task.metric, Metric(task.metric))
+        return task.metric, replace(style, higher_is_better=task.higher_is_better)
+    named = contents.comparison or contents.front
+    key = named["metric"] if named else next((k for k in (*styles, *stored) if k != "loss"), "loss")
+    return key, styles.get(key, Metric(key, higher_is_better=False if key == "loss" else None))
 
-    >>> set_names([Path("/data/Set5/HR"), Path("/data/Set14/HR")]), set_names([Path("/data/Set5")])
-    (['Set5/HR', 'Set14/HR'], ['Set5'])
+
+def gap(metric: Metric, ours: float, theirs: float) -> str:
+    """Words that a reference's name completes.
+
+    >>> psnr = Metric("PSNR", "dB", ".2f", higher_is_better=True)
+    >>> gap(psnr, 30, 30.25), gap(psnr, 30, 30.001), gap(Metric("mse"), 1, 3)
+    ('0.25 dB worse than', 'level with', '2 lower than')
     """
-    paths = [folder.absolute().parts for folder in folders]
-    depth = 1
-    while len({parts[-depth:] for parts in paths}) < len(set(paths)):
-        depth += 1
-    return [Path(*parts[-depth:]).as_posix() for parts in paths]
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def _metrics(scores: Scores) -> Metrics:
-    return {"psnr": scores.psnr, "ssim": scores.ssim, "linf": scores.linf}
+    ours, theirs = (float(format(value, metric.format)) for value in (ours, theirs))  # as shown
+    size = f"{abs(ours - theirs):{metric.format}} {metric.unit}".rstrip()
+    if ours == theirs:
+        return "level with"
+    if metric.higher_is_better is None:
+        return f"{size} {'higher' if ours > theirs else 'lower'} than"
+    return f"{size} {'better' if (ours > theirs) == metric.higher_is_better else 'worse'} than"
 
 
 def _goes_on_from_a_model(contents: Contents) -> bool:
-    """At that model's own scale, so that its score is one to beat."""
-    identity = contents.model_identity
-    inherits = contents.fine_tunes and not identity["retrain.from_scratch"]
-    return inherits and identity["scale"] == contents.derived_scale
-
-
-def _supernet(contents: Contents, model: Model) -> nn.Module | None:
-    path = contents.path / SUPERNET
-    if not path.exists() or model.blueprint.scale != contents.identity["scale"]:
-        return None
-    supernet = model.blueprint.supernet()
-    load_state(supernet, read_tensors(path, "supernet")[1], path)
-    return supernet.eval()
+    """In that model's own shape, so that its score is one to beat."""
+    inherits = not contents.model_identity["retrain.from_scratch"]
+    return inherits and bool(contents.settings.get("model")) and not contents.is_reshaped

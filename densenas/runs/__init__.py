@@ -1,1 +1,1 @@
-"""Configuration, the run folder, the model file, and the stages over them."""
+"""A `Config`, the `Run` that it describes, the `ModelFile`s in that, and the stages between."""

@@ -1,12 +1,12 @@
-"""What it takes to build a supernet again."""
+"""The part of a model file that says how to build its network again."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
@@ -14,46 +14,66 @@ from torch.utils._pytree import tree_map, tree_map_only
 from densenas.errors import DenseNASError
 from densenas.graph.running import seeded
 from densenas.runs.spaces import Space
+from densenas.runs.tasks import plugin_class
 from densenas.settings import Settings
 from densenas.space.junction import Junction
 from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
-from densenas.tasks.sr.task import example_720p
+from densenas.training.tensor_files import read_tensors
 
 MAX_INPUT_VALUES = 2**28
+_DTYPES = r"^(bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|complex(64|128))$"
 
 
 class _Input(Settings):
     shape: list[NonNegativeInt]
-    dtype: Annotated[
-        str, Field(pattern=r"^(bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|complex(64|128))$")
-    ]
+    dtype: Annotated[str, Field(pattern=_DTYPES)]
 
 
 class Blueprint(Settings):
     space: str
     options: dict[str, Any]
-    scale: Annotated[int, Field(ge=2, le=8)] | None
-    """None for a task other than super-resolution."""
-    inputs: list[Any] = Field(default=[{"shape": [1, 3, 48, 48], "dtype": "float32"}])
+    task_options: dict[str, Any] = Field(default={})
+    inputs: list[Any] = Field(default=[])
     """The model's arguments, with each tensor's shape and type in place of the user's data."""
+    cost_inputs: list[Any] | None = None
+    """Likewise, the arguments at which costs are counted, if those are others."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        """That had the default task's one option as a key of its own."""
+        if isinstance(values, dict) and (scale := values.pop("scale", None)) is not None:
+            plugin = plugin_class()().but(scale=scale)
+            _, large = plugin.examples() or ((), ())
+            values |= {"task_options": plugin.space_options(), "cost_inputs": _described(large)}
+        return values
+
+    def taking(self, example: tuple[Any, ...], cost_example: tuple[Any, ...] = ()) -> Self:
+        return self.but(inputs=_described(example), cost_inputs=_described(cost_example) or None)
 
     def original(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """The network as the space makes it."""
         with seeded(seed):
-            model = Space(self.space).build(self.options, self.scale)
+            model = Space(self.space, self.task_options).build(self.options)
         if weights is not None:
             _load_weights(model, weights)
         return model
 
     def supernet(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
-        """A network with no junction of its own is relaxed."""
+        """`original`, relaxed if it has no junction of its own."""
         model = self.original(seed, weights)
         has_junctions = any(isinstance(module, Junction) for module in model.modules())
         return model if has_junctions else relax(model, self.example())
 
+    def searched_supernet(self, file: Path) -> tuple[nn.Module, list[str]]:
+        """What a search saved, and the hashes of the samples that it trained on."""
+        supernet, (content, state) = self.supernet(), read_tensors(file, "supernet")
+        load_state(supernet, state, file)
+        return supernet, content["trained_on"]
+
     def untrained_supernet(self, seed: int) -> nn.Module:
-        """A network that is the same whatever the seed came trained, so its layers are reset."""
+        """If two seeds give the same weights, the space's code loads them. They are then reset."""
         supernet, other = self.supernet(seed), self.supernet(seed + 1)
         pairs = zip(supernet.parameters(), other.parameters(), strict=True)
         same = sum(ours.numel() for ours, theirs in pairs if ours.any() and ours.equal(theirs))
@@ -64,33 +84,42 @@ class Blueprint(Settings):
         return supernet
 
     def example(self) -> tuple[Any, ...]:
-        def sample(described: Any) -> Any:
-            if not _is_tensor(described):
-                return described
-            checked = _Input(**described)
-            if math.prod(checked.shape) > MAX_INPUT_VALUES:
-                raise DenseNASError(f"An input of shape {checked.shape} is too large.")
-            return torch.rand(checked.shape).to(getattr(torch, checked.dtype))
-
-        with seeded(0):
-            return tuple(tree_map(sample, self.inputs, is_leaf=_is_tensor))
+        return _random(self.inputs, "cpu")
 
     def wiring(self, supernet: nn.Module) -> Wiring:
-        """With multiply-adds counted for a 720p picture, or else for one sample."""
-        if self.scale is None:
-            return Wiring(supernet, self.example())
-        return Wiring(supernet, example_720p(self.scale))
+        large = self.cost_inputs and _random(self.cost_inputs, "meta")
+        return Wiring(supernet, large or self.example())
 
 
-def described(example: tuple[Any, ...]) -> list[Any]:
+def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise DenseNASError(f"The weights in {path} do not fit this network: {cause}") from None
+
+
+def _described(example: tuple[Any, ...]) -> list[Any]:
     def describe(tensor: Tensor) -> dict[str, Any]:
         return {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
 
     return list(tree_map_only(Tensor, describe, example))
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"shape", "dtype"}
+def _random(inputs: list[Any], device: str) -> tuple[Any, ...]:
+    def is_tensor(value: Any) -> bool:
+        return isinstance(value, dict) and value.keys() == {"shape", "dtype"}
+
+    def sample(described: dict[str, Any]) -> Tensor:
+        checked = _Input(**described)
+        if math.prod(checked.shape) > MAX_INPUT_VALUES:
+            raise DenseNASError(f"An input of shape {checked.shape} is too large.")
+        return torch.rand(checked.shape, device=device).to(getattr(torch, checked.dtype))
+
+    with seeded(0):
+        return tuple(
+            tree_map(lambda x: sample(x) if is_tensor(x) else x, inputs, is_leaf=is_tensor)
+        )
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:
@@ -112,13 +141,3 @@ def _load_weights(model: nn.Module, path: Path) -> None:
     if state.keys() != model.state_dict().keys():
         state = {str(key).removeprefix("module."): value for key, value in state.items()}
     load_state(model, state, path)
-
-
-def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        first = str(error).splitlines()[1].strip()
-        raise DenseNASError(
-            f"The weights in {path} do not fit this network: {first:.200}"
-        ) from None

@@ -3,208 +3,205 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.errors import DenseNASError
-from densenas.report.report import report_after_run
-from densenas.runs.config import Request
-from densenas.runs.fine_tuning import fine_tunes, fine_tuning_setup
-from densenas.runs.front import Front, front
-from densenas.runs.opening import opened, refuse_changes, run_meant, setup_for
-from densenas.runs.results import Derived, Trained, size_of
-from densenas.runs.run_folder import RunFolder
-from densenas.runs.scoring import Row, baseline_metrics, open_test_sets, open_upscalers, score
+from densenas.runs import derivation, folder, training, user_code
+from densenas.runs.config import CODE_FLAGS, Config, absolute
+from densenas.runs.fine_tuning import fine_tuning, keep_start
+from densenas.runs.model_file import ModelFile, model_name, model_path
+from densenas.runs.overrides import Given, Overrides, group, value_of
+from densenas.runs.results import DerivationResult, Front, Size, TrainingResult, size_of
+from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.runs.setup import Setup
-from densenas.runs.stages.derivation import Derivations
-from densenas.runs.stages.open_run import OpenRun
-from densenas.runs.stages.retraining import train_derived
-from densenas.runs.stages.search import train_supernet
-from densenas.runs.yaml_files import Given
+from densenas.runs.tasks import plugin_class
 from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
-from densenas.training import ranks
-
-_RETRAINING_KEYS = ("retrain", "data", "loss", "scale", "seed")
-"""What one training of a derivation may have of its own."""
+from densenas.tasks.plugin import TestSet
 
 
 @dataclass
 class Summary:
     run: Path
-    derived: Derived
-    search: Trained | None = None
-    paper_rule: Derived | None = None
+    derived: DerivationResult
+    search: TrainingResult | None = None
+    paper_rule: DerivationResult | None = None
     """The threshold rule, beside a budget that the user did not ask for."""
-    retrained: Trained | None = None
-    bicubic: dict[str, float] | None = None
-    """On the validation images."""
-    tests: list[Row] = field(default_factory=list)
+    retrained: TrainingResult | None = None
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    tests: list[dict[str, Any]] = field(default_factory=list)
+    """For each test set, the scores of the baselines, and then the model's."""
     report: Path | None = None
 
+    @property
+    def model(self) -> str:
+        return str((self.retrained or self.derived).model)
 
-def search(path: Path | None, request: Request, session: Session) -> Summary:
-    setup = _checked(setup_for(path, request, session))
-    with opened(path, setup) as folder:
-        return _search(OpenRun(folder, setup))
-
-
-def run(path: Path | None, request: Request, session: Session, tests: Sequence[Path]) -> Summary:
-    setup = _checked(setup_for(path, request, session))
-    sets = open_test_sets(tests, setup)
-    with opened(path, setup) as folder:
-        open_run = OpenRun(folder, setup)
-        summary = _search(open_run)
-        summary.retrained = train_derived(open_run, summary.derived, current=True)
-        summary.bicubic = baseline_metrics(setup)
-        if sets and ranks.rank() == 0:
-            names = ["bicubic", str(folder.path / summary.retrained.model)]
-            upscalers = open_upscalers(names, None, setup.config.space["name"], setup.device)
-            summary.tests = [score(upscaler, images) for images in sets for upscaler in upscalers]
-        if ranks.rank() == 0:
-            model = summary.retrained.model
-            summary.report = report_after_run(folder.path, setup, model, sets, summary.tests)
-        return summary
+    def document(self) -> dict[str, Any]:
+        """Each baseline is a key. The default task's are in every summary, if only as None."""
+        own = {key: value for key, value in vars(self).items() if key != "baselines"}
+        return own | dict.fromkeys(plugin_class()().baselines()) | self.baselines
 
 
-def derive(path: Path | None, request: Request, session: Session) -> Summary:
-    path, setup = _for_deriving(path, request, session)
-    rule = setup.rule
-    with opened(path, setup, changeable=("derive",)) as folder:
-        run = _with_supernet(OpenRun(folder, setup))
-        derivations = Derivations(run)
-        derived = derivations.derive(rule)
-        derivations.draw(derived)
-        run.point_to(derived)
-        return Summary(folder.path, derived, search=train_supernet(run))
+def checked_run(path: Path | None, given: Overrides, session: Session) -> Run:
+    run = Run(Config.resolve(given, folder.stored(path)), session)
+    _ = run.rule
+    run.check()
+    return run
 
 
-def derive_front(path: Path | None, request: Request, session: Session) -> Front:
-    limits = {"derive.budget", "derive.threshold"}
-    for key in limits & request.given.keys():
-        raise DenseNASError(f"--front tries budgets of its own. Drop {request.given[key].origin}.")
-    without_limits = Request([*request.layers, dict.fromkeys(limits, Given(None, "--front"))])
-    path, setup = _for_deriving(path, without_limits, session)
-    rule = setup.way_of_deriving
-    with opened(path, setup, changeable=("derive",)) as folder:
-        return front(_with_supernet(OpenRun(folder, setup)), rule)
-
-
-def retrain(path: Path | None, request: Request, session: Session, genotype: str | None) -> Summary:
-    path, setup = _for_retraining(path, request, session, genotype)
-    patch = request.given.get("data.patch")
-    if patch and patch.is_flag and setup.config.data.retrain_patch is not None:
-        raise DenseNASError("This run retrains on data.retrain_patch. Set that, not data.patch.")
-    start = setup.start
-    changeable = (*_RETRAINING_KEYS, "search", "derive") if start else _RETRAINING_KEYS
-    if path is not None:
-        refuse_changes(RunFolder(path), setup, changeable)
-    setup.check()
-    wanted = start.model.genotype if start else _wanted_genotype(genotype, path, setup)
-    with opened(path, setup, changeable) as folder:
-        run = OpenRun(folder, setup)
-        if start:
-            derived = ranks.on_first(lambda: start.keep_in(folder.path))
-        else:
-            current = ranks.on_first(lambda: _derivation_with(wanted, folder))
-            derived = current or _adopt(wanted, run)
-        if derived.model is None and not setup.config.retrain.from_scratch:
-            session.note("There are no searched weights to inherit, so this trains from scratch.")
-            run = run.but(retrain=setup.config.retrain.but(from_scratch=True))
-        Derivations(run).draw(derived)
-        retrained = train_derived(run, derived)
-        run.point_to(retrained)
-        _note_no_gain(retrained, setup)
-        # This training may be at another scale than the derivation, or on other data.
-        before = None if run.config.retrain.from_scratch else retrained.metrics_at_start
-        derived = replace(derived, **asdict(size_of(wanted, setup.wiring)), metrics=before)
-        return Summary(folder.path, derived, retrained=retrained, bicubic=baseline_metrics(setup))
-
-
-def _checked(setup: Setup) -> Setup:
-    _ = setup.rule
-    setup.check()
-    return setup
-
-
-def _search(run: OpenRun) -> Summary:
-    searched, rule, asked = train_supernet(run), run.setup.rule, run.config.derive
-    derivations = Derivations(run)
-    summary = Summary(run.path, derivations.derive(rule, current=True), search=searched)
-    derivations.draw(summary.derived)
-    if rule.budget is not None and asked.budget is None:
+def search(run: Run) -> Summary:
+    searched, rule = training.search(run), run.rule
+    summary = Summary(run.path, derivation.derive(run, rule, current=True), searched)
+    derivation.draw(run, summary.derived)
+    if rule.budget is not None and run.config.derive.budget is None:
         papers = Rule(threshold=DEFAULT_THRESHOLD, repair=rule.repair)
-        summary.paper_rule = derivations.derive(papers)
+        summary.paper_rule = derivation.derive(run, papers)
     return summary
 
 
-def _for_deriving(
-    path: Path | None, request: Request, session: Session
-) -> tuple[Path | None, Setup]:
-    trained = request.value("weights") is not None
-    path = run_meant(path, request, session, may_start=trained)
-    setup = _without_a_search(path, request, session)
-    if trained:
-        setup.check()
-    return path, setup
+def all_stages(run: Run, tests: Sequence[TestSet]) -> Summary:
+    summary = search(run)
+    summary.retrained = training.retrain(run, summary.derived, current=True)
+    summary.baselines, file = run.baselines(), run.path / summary.retrained.model
+    for test in tests:
+        rows = {name: vars(test.score(net)) for name, net in run.plugin.baselines().items()}
+        rows[str(file)] = score(run, file, test)
+        where = {"data": str(test.folder), **run.plugin.space_options()}
+        summary.tests += [{"model": name, **where, **row} for name, row in rows.items()]
+    return summary
 
 
-def _for_retraining(
-    path: Path | None, request: Request, session: Session, genotype: str | None
-) -> tuple[Path | None, Setup]:
-    if request.value("model") is None:
-        path = run_meant(path, request, session, may_start=genotype is not None)
-        if not fine_tunes(path):
-            return path, _without_a_search(path, request, session)
-    if genotype is not None:
+def score(run: Run, file: Path, test: TestSet) -> dict[str, Any]:
+    model = ModelFile.open(file, run.config.space["name"])
+    return vars(test.score(model.for_inference(run.device), model.trained_on))
+
+
+def derive(path: Path | None, given: Overrides, session: Session, front: bool) -> Summary | Front:
+    for key in ("derive.budget", "derive.threshold") if front else ():
+        if value_of(given, key) is not None:
+            raise DenseNASError(f"--front tries budgets of its own. Drop {given[key].origin}.")
+        given = given | {key: Given(None, "--front")}
+    is_trained = value_of(given, "weights") is not None
+    path = run_meant(path, given, session, may_start=is_trained)
+    run = _without_a_search(path, given, session)
+    if is_trained:
+        run.check()
+    rule = run.checked_rule() if front else run.rule
+    with run.opened(path, changeable=("derive",)):
+        if front:
+            return derivation.front(run, rule)
+        derived = derivation.derive(run, rule)
+        derivation.draw(run, derived)
+        run.point_to(derived)
+        return Summary(run.path, derived, run.finished(TrainingResult, "search"))
+
+
+def retrain(path: Path | None, given: Overrides, session: Session, genotype: str | None) -> Summary:
+    if value_of(given, "model") is None:
+        path = run_meant(path, given, session, may_start=genotype is not None)
+    if value_of(given, "model") is None and not folder.stored(path).get("model"):
+        run, start = _without_a_search(path, given, session), None
+    elif genotype is None:
+        run, start = fine_tuning(path, given, session)
+    else:
         raise DenseNASError(
             "A model's weights fit only its own genotype. Drop --genotype, or train that in a new "
             "run, with --space and no --model."
         )
-    return path, fine_tuning_setup(path, request, session)
+    for key, other in run.plugin.retraining_keys.items():
+        if key in given and given[key].is_flag and run.config.flat()[other] is not None:
+            raise DenseNASError(f"This run retrains on {other}. Set that, not {key}.")
+    task_keys = type(run.config).model_fields.keys() - Config.model_fields.keys()
+    changeable = ("retrain", "seed", "data", *task_keys, *(("search", "derive") if start else ()))
+    run.refuse_changes(path, changeable)
+    run.check()
+    wanted = start.genotype if start else _wanted_genotype(genotype, path, run)
+    with run.opened(path, changeable):
+        derived = keep_start(run, start) if start else _derivation_with(wanted, run)
+        if derived.model is None and not run.config.retrain.from_scratch:
+            session.note("There are no searched weights to inherit, so this trains from scratch.")
+            run = run.but(retrain=run.config.retrain.but(from_scratch=True))
+        derivation.draw(run, derived)
+        result = training.retrain(run, derived)
+        run.point_to(result)
+        merit = run.task.merit
+        if result.steps and merit(result.metrics) <= merit(result.metrics_at_start):
+            session.note(
+                f"Training never beat its start's validation {run.task.metric}, so the model is no "
+                "better. Try more --steps, other data or a lower retrain.lr."
+            )
+        # This training may have other task settings, and so sizes and scores, than the derivation.
+        before = None if run.config.retrain.from_scratch else result.metrics_at_start
+        size = asdict(size_of(wanted, run.wiring))
+        derived = replace(derived, **size, metrics=before, dense_metrics=None)
+        return Summary(run.path, derived, retrained=result, baselines=run.baselines())
 
 
-def _without_a_search(path: Path | None, request: Request, session: Session) -> Setup:
-    """In a new run of a trained model, a search of no steps leaves that as the supernet."""
-    if request.value("weights") is not None and not (path and RunFolder(path).exists):
-        request = Request([*request.layers, {"search.steps": Given(0, "--weights")}])
-    return setup_for(path, request, session)
+def size(
+    model: str | None, path: Path | None, given: Overrides, genotype: Path | None, session: Session
+) -> Size:
+    """Of a model, or of a space if the settings describe one."""
+    settings = [g.origin for key, g in given.items() if key not in CODE_FLAGS]
+    settings += ["--genotype"] if genotype else []
+    if not (model or path) and (settings or (given and _names_another_network(given))):
+        run = Run(Config.resolve(given), session)
+        shaping = ("space", "task", "preset", *run.plugin.space_options())
+        for key in (key for key in given if given[key].is_flag and group(key) not in shaping):
+            raise DenseNASError(f"{key} has no bearing on a network's size. Drop it.")
+        wiring = run.wiring
+        return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
+    if settings:
+        raise DenseNASError(f"A model has its settings in it. Give a model or {settings[0]}.")
+    file = model_path(model_name(model, path, session))
+    found = ModelFile.open(file, value_of(given, "space.name"))
+    return size_of(found.genotype, found.wiring)
 
 
-def _with_supernet(run: OpenRun) -> OpenRun:
-    if run.config.search.steps == 0:
-        train_supernet(run)
-    return run
+def run_meant(
+    path: Path | None, given: Overrides, session: Session, *, may_start: bool
+) -> Path | None:
+    """`--run`, or else the newest run. With `may_start` it is None where a new one is meant."""
+    if may_start and (path or _names_another_network(given)):
+        return path
+    return folder.named_or_newest(path, session)
 
 
-def _wanted_genotype(name: str | None, path: Path | None, setup: Setup) -> Genotype:
+def _names_another_network(given: Overrides) -> bool:
+    """Than the newest run's. Repeating that run's own code does not."""
+    space, weights = value_of(given, "space.name"), value_of(given, "weights")
+    if (space and not user_code.is_code(str(space))) or not (newest := folder.newest_run()):
+        return True
+    stored = folder.stored(newest)
+    if space is not None and user_code.label(space) != stored["space.name"]:
+        return True
+    return weights is not None and str(absolute(Path(str(weights)))) != stored["weights"]
+
+
+def _without_a_search(path: Path | None, given: Overrides, session: Session) -> Run:
+    """A new run of a trained network records that it has no search."""
+    stored = folder.stored(path)
+    if value_of(given, "weights") is not None and not stored:
+        given = given | {"search.steps": Given(0, "--weights")}
+    return Run(Config.resolve(given, stored), session)
+
+
+def _wanted_genotype(name: str | None, path: Path | None, run: Run) -> Genotype:
     if name == "dense":
-        return setup.wiring.dense()
-    if name is None:
-        assert path is not None
-        # The file, not the model's copy of it: the user may have edited it.
-        name = str(RunFolder(path).current_model().with_name("genotype.json"))
-    return setup.wiring.load_genotype(Path(name))
+        return run.wiring.dense()
+    # The file, not the model's copy of it: the user may have edited it.
+    file = Path(name) if name else folder.current_model(path or Path()).with_name("genotype.json")
+    return run.wiring.load_genotype(file)
 
 
-def _derivation_with(genotype: Genotype, folder: RunFolder) -> Derived | None:
-    """The current derivation if it has this genotype."""
-    current = Derived.find(folder.current_model().parent) if folder.has_model else None
-    inheritable = current and current.model and (folder.path / current.model).exists()
-    return current if current and inheritable and current.junctions == genotype.junctions else None
-
-
-def _adopt(genotype: Genotype, run: OpenRun) -> Derived:
-    """The supernet is that of the run's own scale, whatever this training's is."""
-    _with_supernet(run)
-    scale = run.folder.read()["settings"]["scale"]
-    return Derivations(run if scale == run.config.scale else run.but(scale=scale)).adopt(genotype)
-
-
-def _note_no_gain(retrained: Trained, setup: Setup) -> None:
-    task = setup.task
-    if retrained.steps and task.merit(retrained.metrics) <= task.merit(retrained.metrics_at_start):
-        setup.session.note(
-            f"Training never beat its start's validation {task.metric}, so the model is no "
-            "better. Try more --steps, other data or a lower retrain.lr."
-        )
+def _derivation_with(genotype: Genotype, run: Run) -> DerivationResult:
+    """The current derivation if it has this genotype and weights, or else one made for it."""
+    if folder.has_model(run.path):
+        current = run.finished(DerivationResult, folder.current_model(run.path).parent.name)
+        if current and current.model and current.junctions == genotype.junctions:
+            return current
+    # The supernet has the shape that the run's own task settings gave it.
+    stored = folder.stored(run.path)
+    own = {key: stored[key] for key in run.plugin.space_options()}
+    return derivation.adopt(run if own == run.plugin.space_options() else run.but(**own), genotype)

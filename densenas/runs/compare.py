@@ -1,145 +1,137 @@
 """The searched genotype beside controls, with the same recipe, data, steps and seeds."""
 
 import statistics
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from densenas.runs.config import Request
-from densenas.runs.narrowing import WIDTH_OPTIONS, fitted_options
-from densenas.runs.opening import opened, run_meant, setup_for
-from densenas.runs.results import Derived, Trained
-from densenas.runs.scoring import open_test_sets, open_upscalers
+from densenas.digests import text_digest
+from densenas.errors import DenseNASError
+from densenas.runs import commands, derivation, folder, training
+from densenas.runs.overrides import Overrides
+from densenas.runs.results import DerivationResult, TrainingResult
+from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.runs.stages.derivation import Derivations
-from densenas.runs.stages.open_run import OpenRun
-from densenas.runs.stages.retraining import train_derived
-from densenas.runs.stages.search import train_supernet
 from densenas.runs.verdict import Comparison, Entry, contenders, in_words
 from densenas.shrinking.budget import Budget
 from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
-from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
 from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.pairs import text_digest
+from densenas.tasks.plugin import TestSet
 
+WIDTH_OPTIONS = ("channels", "growth", "width")
 _NO_WIDTH = f"the space has no option ({', '.join(WIDTH_OPTIONS)}) that brings it to this cost"
-_REFITTED: dict[str, Callable[[Wiring], Genotype]] = {
-    "narrow": Wiring.dense,
-    "thumb": rule_of_thumb,
-}
+_RESIZED: dict[str, Callable[[Wiring], Genotype]] = {"narrow": Wiring.dense, "thumb": rule_of_thumb}
+Network = tuple[str, DerivationResult, TrainingResult | DerivationResult]
 
 
 def compare(
     path: Path | None,
-    request: Request,
+    given: Overrides,
     session: Session,
     seeds: int,
-    tests: Sequence[Path] = (),
-    inherited: bool = False,
+    test_folders: Sequence[Path],
+    inherited: bool,
 ) -> Comparison:
-    """Each seed has a search of its own, in a run of its own under `seeds/`."""
-    path = run_meant(path, request, session, may_start=True)
-    setup = setup_for(path, request, session)
-    rule, sets = setup.rule, open_test_sets(tests, setup)
-    setup.check()
-    numbers = list(range(setup.config.seed, setup.config.seed + seeds))
+    """Each further seed has a search of its own, in a run of its own under `seeds/`."""
+    path = commands.run_meant(path, given, session, may_start=True)
+    run = commands.checked_run(path, given, session)
+    tests = [run.plugin.test_set(test, session.count) for test in test_folders]
+    numbers = list(range(run.config.seed, run.config.seed + seeds))
     entries: dict[str, list[Entry]] = {}
-    with opened(path, setup, changeable=("derive",)) as folder:
+    with run.opened(path, changeable=("derive",)):
         for seed in numbers:
-            own = folder.path if seed == numbers[0] else folder.path / "seeds" / str(seed)
-            seeded = setup.but(seed=seed)
-            with (
-                nullcontext(folder)
-                if own == folder.path
-                else opened(own, seeded, ("derive",)) as own_folder
-            ):
-                run = OpenRun(own_folder, seeded)
-                for name, derived, result in _networks(run, rule, inherited):
-                    entries.setdefault(name, []).append(_entry(run, derived, result, sets))
-        table = contenders(entries, higher_is_better=setup.task.higher_is_better)
+            own, place = run.but(seed=seed), run.path / "seeds" / str(seed)
+            with nullcontext() if seed == numbers[0] else own.opened(place, ("derive",)):
+                for name, derived, result in _networks(own, inherited):
+                    entries.setdefault(name, []).append(_entry(own, derived, result, tests))
+        table = contenders(entries, higher_is_better=run.task.higher_is_better)
         comparison = Comparison(
-            run=str(folder.path),
-            rule=str(rule),
-            metric=setup.task.metric,
-            scored_on=[str(images.folder) for images in sets] or ["validation"],
+            run=str(run.path),
+            rule=str(run.rule),
+            metric=run.task.metric,
+            scored_on=[str(test.folder) for test in tests] or ["validation"],
             seeds=numbers,
             contenders=table,
-            skipped=dict.fromkeys(
-                sorted(_REFITTED.keys() - {row.name for row in table}), _NO_WIDTH
-            ),
+            skipped=dict.fromkeys(sorted(_RESIZED.keys() - {row.name for row in table}), _NO_WIDTH),
             verdict=in_words(table),
         )
         # Named for its content, so that one with more seeds or sets replaces no other.
-        name = f"{rule.name}-{text_digest([repr(table)])[:8]}.json"
-        write_json(folder.path / "compare" / name, "comparison", asdict(comparison))
+        name = f"{run.rule.name}-{text_digest([repr(table)])[:8]}.json"
+        write_json(run.path / "compare" / name, "comparison", asdict(comparison))
         return comparison
 
 
-def _networks(
-    run: OpenRun, rule: Rule, inherited: bool
-) -> Iterator[tuple[str, Derived, Trained | Derived]]:
-    config, seed = run.config, run.config.seed
-    recipe = config.retrain.but(from_scratch=True)
+def _networks(run: Run, inherited: bool) -> Iterator[Network]:
+    rule, wiring, seed = run.rule, run.wiring, run.config.seed
+    recipe = run.config.retrain.but(from_scratch=True)
 
-    def trained(name: str, derived: Derived, **changes: Any) -> tuple[str, Derived, Trained]:
+    def trained(name: str, derived: DerivationResult, **changes: Any) -> Network:
         run.session.note(f"Seed {seed}: {name}")
-        return name, derived, train_derived(run.but(**{"retrain": recipe} | changes), derived)
+        return name, derived, training.retrain(run.but(**{"retrain": recipe} | changes), derived)
 
     run.session.note(f"Seed {seed}: search")
-    searched_steps = train_supernet(run).steps
-    derivations = Derivations(run)
-    searched = derivations.derive(rule, current=not run.folder.has_model)
-    wiring = derivations.deriver.wiring
+    search = training.search(run)
+    searched = derivation.derive(run, rule, current=not folder.has_model(run.path))
     genotype = wiring.genotype(searched.junctions)
-    dense = derivations.adopt(wiring.dense(), "control-dense")
+    dense = derivation.adopt(run, wiring.dense(), "control-dense")
     yield trained("searched", searched)
     yield trained("dense", dense)
     for name, control in [
         ("shuffled", shuffled(wiring, genotype, seed)),
-        ("alpha", ranked_by_alpha(wiring, genotype)),
+        ("alpha", ranked_by_alpha(Wiring(run.trained_supernet[0], run.task.example()), genotype)),
     ]:
-        yield trained(name, derivations.adopt(control, f"{searched.name}-{name}"))
+        yield trained(name, derivation.adopt(run, control, f"{searched.name}-{name}"))
     limit: float = wiring.cost(genotype)[rule.measure]
     if rule.budget is not None and rule.cost != "latency":  # they may use what the search left over
-        limit = Budget.parse(rule.budget).limit(derivations.deriver.dense_cost[rule.measure])
-    for name, genotype_of in _REFITTED.items():
-        if options := fitted_options(run.setup.blueprint, genotype_of, rule.measure, limit):
-            space = config.space | options
+        limit = Budget.parse(rule.budget).limit(wiring.cost(wiring.dense())[rule.measure])
+    for name, genotype_of in _RESIZED.items():
+        if space := _widest_space(run, genotype_of, limit):
             other = run.but(space=space, weights=None)
-            refitted = genotype_of(other.setup.wiring)
-            derived = Derivations(other).adopt(refitted, f"{searched.name}-{name}")
+            derived = derivation.adopt(other, genotype_of(other.wiring), f"{searched.name}-{name}")
             yield trained(name, derived, space=space, weights=None)
     if inherited:
+        longer = recipe.but(steps=recipe.steps + (search.steps if search else 0))
         yield "repaired", searched, searched
         yield trained("inherited", searched, retrain=recipe.but(from_scratch=False))
-        yield trained(
-            "dense-longer", dense, retrain=recipe.but(steps=searched_steps + recipe.steps)
-        )
+        yield trained("dense-longer", dense, retrain=longer)
 
 
-def _entry(
-    run: OpenRun, derived: Derived, result: Trained | Derived, sets: Sequence[ScoringSet]
-) -> Entry:
-    assert result.metrics is not None and result.model is not None
-    scores = {str(images.folder): _psnr(run, run.path / result.model, images) for images in sets}
-    validation = result.metrics[run.setup.task.metric]
+def _widest_space(
+    run: Run, genotype_of: Callable[[Wiring], Genotype], limit: float
+) -> dict[str, Any] | None:
+    """The space with the widest options, kept in proportion, that cost at most `limit`."""
+    widths = {k: v for k, v in run.config.options.items() if k in WIDTH_OPTIONS and type(v) is int}
+    widest = max(widths.values(), default=0)
+
+    def space(width: int) -> dict[str, Any]:
+        return run.config.space | {k: max(1, round(v * width / widest)) for k, v in widths.items()}
+
+    def too_costly(width: int) -> bool:
+        try:
+            wiring = run.but(space=space(width), weights=None).wiring
+        except DenseNASError:  # a width that the space refuses
+            return width > widest
+        return wiring.cost(genotype_of(wiring))[run.rule.measure] > limit
+
+    width = bisect_left(range(1, 4 * widest + 1), True, key=too_costly)
+    return space(width) if width else None
+
+
+def _entry(run: Run, derived: DerivationResult, result: Any, tests: Sequence[TestSet]) -> Entry:
+    model, metric, scores = run.path / result.model, run.task.metric, {}
+    for test in tests:
+        # Kept beside the model, so that a resumed comparison does not score it again.
+        kept = model.with_name(f"{model.stem}-on-{test.fingerprint}.json")
+        if not kept.exists():
+            write_json(kept, "score", commands.score(run, model, test))
+        content = JsonFile(kept, "score").content
+        run.session.note(*content["notes"])
+        scores[str(test.folder)] = content[metric]
+    validation = result.metrics[metric]
     score = statistics.fmean(scores.values()) if scores else validation
     return Entry(derived.params, derived.multi_adds, score, {"validation": validation} | scores)
-
-
-def _psnr(run: OpenRun, model: Path, images: ScoringSet) -> float:
-    """Kept beside the model, so that a resumed comparison does not score it again."""
-    kept = model.with_name(f"{model.stem}-on-{images.fingerprint}.json")
-    if not kept.exists():
-        space, device = run.config.space["name"], run.setup.device
-        (upscaler,) = open_upscalers([str(model)], None, space, device)
-        write_json(kept, "score", asdict(images.score(upscaler.network, upscaler.trained_on)))
-    scores = JsonFile(kept, "score").content
-    for note in scores["notes"]:
-        run.session.note(note)
-    return scores["psnr"]

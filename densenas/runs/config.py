@@ -1,34 +1,32 @@
-"""The configuration of a run: preset or stored settings, then the file, then the flags."""
+"""The configuration of a run: a preset or its stored settings, under what the user gave."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import yaml
-from pydantic import Field
+from pydantic import Field, create_model
+from torch.utils._pytree import tree_map_only
 
 from densenas.darts.search import SearchSettings
 from densenas.errors import DenseNASError, suggestion
-from densenas.runs import user_code
+from densenas.runs import overrides, user_code
+from densenas.runs.overrides import Given, Overrides, flatten, group, nest, overlay, value_of
 from densenas.runs.spaces import Space
-from densenas.runs.yaml_files import Given, Layer, flatten, nest, read_yaml
+from densenas.runs.tasks import DEFAULT_TASK, plugin_class
 from densenas.settings import SettingError, Settings
 from densenas.shrinking.rule import Rule
 from densenas.stored import FORMAT
-from densenas.tasks.sr.settings import DataSettings, LossSettings
+from densenas.tasks.plugin import TaskPlugin
 from densenas.training.settings import TrainSettings
 
 Preset = Literal["smoke", "quick", "paper"]
-IMAGE_TASKS = ("sr", "distill")
+Flat = Mapping[str, Any]
+"""Settings by dotted key."""
+_NONE: Flat = {}
 CODE_FLAGS = {"space.name": "--space", "task": "--task"}
-
-# Giving one of these drops those of an earlier layer that could not go with it.
-_DISPLACES = {
-    "derive.threshold": ["derive.budget", "derive.cost", "derive.runtime", "derive.input_size"],
-    "derive.budget": ["derive.threshold"],
-}
 
 
 class RetrainSettings(TrainSettings):
@@ -36,6 +34,8 @@ class RetrainSettings(TrainSettings):
 
 
 class Config(Settings):
+    """The keys that every run has. `of` adds those of the run's task."""
+
     format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     preset: Preset = "quick"
     space: dict[str, Any] = Field(default={"name": "asdcb"})
@@ -44,142 +44,111 @@ class Config(Settings):
     """The trained state of the space's network."""
     model: str | None = None
     """The model that `retrain` starts from: a file, a run folder or a shipped name."""
-    task: str = "sr"
-    scale: Annotated[int, Field(ge=2, le=8)] = 2
+    task: str = DEFAULT_TASK
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     device: str = "auto"
-    data: DataSettings = DataSettings()
-    loss: LossSettings = LossSettings()
     search: SearchSettings = SearchSettings()
     derive: Rule = Rule()
     retrain: RetrainSettings = RetrainSettings()
+
+    @staticmethod
+    def of(flat: Flat) -> "Config":
+        return _with_keys_of(plugin_class(flat["task"]))(**nest(flat))
+
+    @staticmethod
+    def resolve(given: Overrides, stored: Flat = _NONE, task_options: Flat = _NONE) -> "Config":
+        """`given` on top of a run's `stored` settings, or else of the preset.
+
+        `task_options` are those of a model that trains on under a task that has none.
+        """
+        try:
+            return _resolve(given, stored, task_options)
+        except SettingError as error:
+            related = [g for k, g in given.items() if f"{error.key}.".startswith(f"{k}.")]
+            related = related or [g for k, g in given.items() if k.startswith(error.key)]
+            where = f"{related[-1].origin}: " if related else ""
+            raise DenseNASError(f"{where}{_misplaced(error) or error}") from None
 
     @property
     def options(self) -> dict[str, Any]:
         return {key: value for key, value in self.space.items() if key != "name"}
 
     @property
-    def image_scale(self) -> int | None:
-        return self.scale if self.task in IMAGE_TASKS else None
+    def plugin(self) -> TaskPlugin:
+        kind = plugin_class(self.task)
+        return kind(**{key: getattr(self, key) for key in kind.model_fields})
+
+    def located(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
 
     def flat(self) -> dict[str, Any]:
-        """As it is stored: by dotted key, with code named but not located."""
-        values = flatten(self.model_dump(mode="json"))
+        """As it is stored: by dotted key, and the user's code without its folder."""
+        values = self.located()
         return values | {key: user_code.label(values[key]) for key in CODE_FLAGS}
 
-    def to_yaml(self) -> str:
-        return as_yaml(self.flat())
+    def defaults(self) -> dict[str, Any]:
+        space = {"name": self.space["name"], **Space(self.space["name"]).defaults}
+        return self.model_construct(space=space).located()
 
 
-def as_yaml(flat: Mapping[str, Any]) -> str:
+@cache
+def _with_keys_of(plugin: type[TaskPlugin]) -> Any:
+    return create_model("Config", __base__=(Config, plugin))
+
+
+def as_yaml(flat: Flat) -> str:
     values = nest(flat)
-    unused = () if values["task"] in IMAGE_TASKS else ("scale", "data", "loss")
-    ordered = {key: values[key] for key in Config.model_fields if key not in unused}
+    ordered = {key: values[key] for key in (*Config.model_fields, *values) if key in values}
     return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)
-
-
-@dataclass(frozen=True)
-class Request:
-    """The settings that the user gave: layers, of which a later beats an earlier."""
-
-    layers: Sequence[Layer] = field(default_factory=list)
-
-    @property
-    def given(self) -> Layer:
-        return {key: given for layer in self.layers for key, given in layer.items()}
-
-    def value(self, key: str, default: Any = None) -> Any:
-        return self.given[key].value if key in self.given else default
-
-    def resolve(self, stored: Mapping[str, Any] | None = None) -> Config:
-        """On top of a run's `stored` settings, or else of the preset."""
-        try:
-            return self._resolve(stored or {})
-        except SettingError as error:
-            related = [g for k, g in self.given.items() if f"{error.key}.".startswith(f"{k}.")]
-            related = related or [g for k, g in self.given.items() if k.startswith(error.key)]
-            where = f"{related[-1].origin}: " if related else ""
-            raise DenseNASError(f"{where}{_in_a_group(error.key) or error}") from None
-
-    def _resolve(self, stored: Mapping[str, Any]) -> Config:
-        name = self._code_name("space.name", stored.get("space.name", "asdcb"))
-        task = self._code_name("task", stored.get("task", "sr"))
-        if task not in IMAGE_TASKS:
-            self._check_own_task(task)
-        space = Space(name)
-        preset = self.value("preset", stored.get("preset", "quick"))
-        if preset not in get_args(Preset):
-            problem = f"there is no preset {preset!r}. {suggestion(str(preset), get_args(Preset))}"
-            raise SettingError("preset", problem)
-        if any(
-            "format" in la and la.get("preset", Given(preset, "")).value != preset
-            for la in self.layers
-        ):
-            raise SettingError(
-                "preset",
-                "the file is a run's whole configuration, and leaves a preset nothing to set.",
-            )
-        values = dict(stored)
-        if (preset, space.name) != (stored.get("preset"), stored.get("space.name")):
-            state = None if self.value("weights") is None else "trained"
-            values = preset_values(preset, space, state)
-        for layer in self.layers:
-            _apply(layer, values)
-        config = Config(**nest(values | {"space.name": name, "task": task}))
-        data = config.data
-        return config.but(
-            space={"name": name} | space.checked(config.options, config.image_scale),
-            weights=absolute(config.weights),
-            data=data.but(
-                train=[absolute(folder) for folder in data.train],
-                val=absolute(data.val),
-                cache=absolute(data.cache),
-            ),
-        )
-
-    def _code_name(self, key: str, stored: str) -> str:
-        given = self.given.get(key, Given(stored, "the run"))
-        if not isinstance(given.value, str):
-            raise SettingError(key, f"expected a name, not {given.value!r}.")
-        if user_code.is_code(given.value) and not given.is_flag:
-            raise user_code.must_repeat(CODE_FLAGS[key], given.value)
-        return given.value
-
-    def _check_own_task(self, task: str) -> None:
-        if not user_code.is_code(task):
-            hint = suggestion(task, IMAGE_TASKS)
-            raise SettingError("task", f"there is no task '{task}'. {hint} Yours is file.py:name.")
-        for key in self.given:
-            if key.partition(".")[0] in ("data", "loss", "scale"):
-                raise SettingError(key, f"this is for images, and {task} brings its own data.")
-
-
-def _in_a_group(key: str) -> str | None:
-    """For a key that was given without its group."""
-    known = [*Config().flat(), *(f"space.{name}" for name in ("blocks", "layers", "channels"))]
-    meant = " or ".join(f"'{full}'" for full in known if full.endswith(f".{key}"))
-    return f"{key}: unknown key. Did you mean {meant}?" if meant else None
 
 
 def preset_values(name: str, space: Space, state: str | None) -> dict[str, Any]:
     """`state` is `trained` or `rescaled` for a network that does not start afresh."""
-    presets = read_yaml(Path(__file__).with_name("presets.yaml"))
+    presets = overrides.read_yaml(Path(__file__).with_name("presets.yaml"))
     values = flatten(presets[name]) | flatten(space.preset(name))
     return values | flatten(presets[state]) if state and name != "paper" else values
 
 
-def _apply(layer: Layer, values: dict[str, Any]) -> None:
-    groups = {key.partition(".")[0] for key in Config().flat() if "." in key}
-    for key, given in layer.items():
-        if given.value is not None:
-            for displaced in _DISPLACES.get(key, []):
-                values.pop(displaced, None)
-    if "derive.cost" in layer and layer["derive.cost"].value != "latency":
-        values.pop("derive.runtime", None)
-        values.pop("derive.input_size", None)
+def absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's may raise)
+
+
+def _resolve(given: Overrides, stored: Flat, task_options: Flat) -> Config:
+    usual = Config().located() | dict(stored)
+    code = {key: _code_name(key, given.get(key, Given(usual[key], ""))) for key in CODE_FLAGS}
+    space = Space(code["space.name"])
+    fields = _with_keys_of(plugin_class(code["task"])).model_fields
+    preset = value_of(given, "preset", usual["preset"])
+    if preset not in get_args(Preset):
+        problem = f"there is no preset {preset!r}. {suggestion(str(preset), get_args(Preset))}"
+        raise SettingError("preset", problem)
+    if (preset, space.name) != (stored.get("preset"), stored.get("space.name")):
+        stored = preset_values(preset, space, "trained" if value_of(given, "weights") else None)
+    for key in given:
+        if group(key) not in fields and group(key) in plugin_class().model_fields:
+            raise SettingError(key, f"this does not apply, as {code['task']} brings its own data.")
+    base = {k: Given(v, "") for k, v in stored.items() if group(k) in fields and k != "format"}
     # A group whose keys are all commented out is no error.
-    values |= {k: g.value for k, g in layer.items() if not (k in groups and g.value is None)}
+    groups = {key for key in fields if isinstance(fields[key].default, Settings | dict)}
+    given = {key: g for key, g in given.items() if not (key in groups and g.value is None)}
+    config = Config.of({key: g.value for key, g in overlay(base, given).items()} | code)
+    space = Space(code["space.name"], config.plugin.space_options() or task_options)
+    options = space.checked(config.options)
+    values = tree_map_only(Path, absolute, config.model_dump())
+    return config.but(**values | {"space": {"name": code["space.name"]} | options})
 
 
-def absolute(path: Path | None) -> Path | None:
-    return path and Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's may raise)
+def _code_name(key: str, given: Given) -> str:
+    if not isinstance(given.value, str):
+        raise SettingError(key, f"expected a name, not {given.value!r}.")
+    if user_code.is_code(given.value) and not given.is_flag:
+        raise user_code.must_repeat(CODE_FLAGS[key], given.value)
+    return given.value
+
+
+def _misplaced(error: SettingError) -> str | None:
+    """For a key that was given without its group."""
+    known = [*_with_keys_of(plugin_class())().flat(), "space.blocks", "space.layers"]
+    keys = [key for key in (*known, "space.channels") if key.endswith(f".{error.key}")]
+    meant = " or ".join(f"'{key}'" for key in keys if error.problem.startswith("unknown"))
+    return f"{error.key}: unknown key. Did you mean {meant}?" if meant else None

@@ -50,10 +50,8 @@ def check_space(
         wiring = Wiring(model.eval(), inputs)
         if example_input is None:
             scale = options.get("scale", 2)
-            shape = tuple(model(*inputs).shape)
-            _require(
-                shape == (2, 3, 13 * scale, 10 * scale), f"×{scale} of 2×3×13×10 is not {shape}"
-            )
+            shape, wanted = tuple(model(*inputs).shape), (2, 3, 13 * scale, 10 * scale)
+            _require(shape == wanted, f"×{scale} of 2×3×13×10 is not {shape}")
         _check_junctions(model, wiring, inputs)
         for seed in range(GENOTYPES):
             _check_derived(model, wiring, _random_genotype(wiring, seed), inputs)

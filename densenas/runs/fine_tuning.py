@@ -1,123 +1,116 @@
-"""The setup of a run that trains on from a model, which decides its space and options."""
+"""A run that trains on from a model, which decides its space and options."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from densenas.digests import file_digest
 from densenas.errors import DenseNASError
-from densenas.runs import user_code
-from densenas.runs.config import Config, Request, absolute, preset_values
-from densenas.runs.model_file import Model
-from densenas.runs.model_names import is_shipped, model_path, note_namesake
-from densenas.runs.run_folder import RunFolder
+from densenas.files import atomic
+from densenas.runs import folder, user_code
+from densenas.runs.blueprint import Blueprint
+from densenas.runs.config import Config, absolute, preset_values
+from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
+from densenas.runs.overrides import Overrides, group, value_of
+from densenas.runs.results import DerivationResult
+from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.runs.setup import Setup
 from densenas.runs.spaces import Space
-from densenas.runs.start import KEPT, Start
-from densenas.training import ranks
+from densenas.space.genotype import Genotype
+
+_RATES = ("retrain.optimizer", "retrain.lr")
 
 
-def fine_tunes(path: Path | None) -> bool:
-    """Whether there is a run at `path` that started from a model."""
-    return ranks.on_first(lambda: _stored(path)["settings"].get("model") is not None)
-
-
-def fine_tuning_setup(path: Path | None, request: Request, session: Session) -> Setup:
-    run = ranks.on_first(lambda: _stored(path))
-    note_namesake(str(request.value("model")), session)
-    start = _start(path, run["settings"], request)
-    if run["identity"] and run["identity"].get("model") != start.digest:
-        fix = ", or drop --model to go on with it" if run["settings"].get("model") else ""
+def fine_tuning(path: Path | None, given: Overrides, session: Session) -> tuple[Run, ModelFile]:
+    stored, asked = folder.stored(path), value_of(given, "model")
+    name = stored["model"] if asked is None else model_name(str(asked), None, session)
+    place = name if is_shipped(name) else str(absolute(Path(name)))
+    is_gone = not is_shipped(name) and not Path(place).exists()
+    wants_copy = place == stored.get("model") and (asked is None or is_gone)
+    if path and wants_copy and (path / folder.START).exists():
+        file = path / folder.START
+    else:
+        file = model_path(name if is_gone else place)
+    space = given.get("space.name")  # Only a flag may name code to run.
+    model = ModelFile.open(file, str(space.value) if space and space.is_flag else None)
+    if stored and folder.stored(path, "identity").get("model") != file_digest(file):
+        fix = ", or drop --model to go on with it" if stored.get("model") else ""
         raise DenseNASError(f"{path} did not start from this model. Use another --run{fix}.")
-    config = _config(start, run["settings"], request)
-    _refuse_another_network(start, config, request)
-    setup = Setup(config.but(model=start.name), session, start)
-    _refuse_idle_settings(setup, request)
-    embedded = config.image_scale is not None and not config.data.train
-    if embedded and not set(start.model.trained_on) <= set(setup.trained_on):
-        session.note(
-            "With no --data this trains on the embedded photographs, not on the model's own images."
+    run = Run(_config(model.blueprint, stored, given).but(model=place), session, file)
+    _refuse_contradictions(run, model.blueprint, given)
+    is_embedded = not any(run.config.flat()[key] for key in run.plugin.locations[:1])
+    if is_embedded and run.task.trained_on and not {*model.trained_on} <= {*run.task.trained_on}:
+        session.note("With no --data this trains on the task's embedded data, not on the model's.")
+    return run, model
+
+
+def keep_start(run: Run, model: ModelFile) -> DerivationResult:
+    """Copies the model into the run, as a derivation, so that all else treats it as one."""
+    copy = run.path / folder.START
+    genotype = copy.with_name("genotype.json")
+    if not copy.exists():
+        with atomic(copy) as partial:
+            shutil.copyfile(str(run.start), partial)
+    if not genotype.exists():
+        model.genotype.save(genotype)
+    elif Genotype.load(genotype) != model.genotype:
+        raise DenseNASError(
+            f"{genotype} was edited, but a model's weights fit only its own genotype.\n"
+            "Move the file, and train it with 'densenas retrain --space NAME --genotype FILE'."
         )
-    return setup
+    name = copy.parent.name
+    derived = DerivationResult.of(
+        name, "the model", model.genotype, model.wiring, model=folder.START
+    )
+    if not DerivationResult.find(copy.parent):
+        derived.save(copy.parent)
+    return derived
 
 
-def _stored(path: Path | None) -> dict[str, Any]:
-    if path is not None:
-        folder = RunFolder(path)
-        folder.refuse_foreign()
-        if folder.exists:
-            return folder.read()
-    return {"settings": {}, "identity": {}}
+def _config(blueprint: Blueprint, stored: Mapping[str, Any], given: Overrides) -> Config:
+    shape = blueprint.task_options
 
+    def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+        same = all(settings.get(key, own) == own for key, own in shape.items())
+        state = None if settings["retrain.from_scratch"] else "trained" if same else "rescaled"
+        values = preset_values(settings["preset"], Space(blueprint.space), state)
+        kept = {key: value for key, value in values.items() if group(key) != "space"}
+        return kept | {"retrain.from_scratch": False}
 
-def _start(path: Path | None, stored: Mapping[str, Any], request: Request) -> Start:
-    given = request.value("model")
-    if given is None:
-        name = stored["model"]
-    else:
-        name = str(given) if is_shipped(str(given)) else str(absolute(Path(str(given))))
-    is_gone = not is_shipped(name) and not Path(name).exists()
-    wants_copy = name == stored.get("model") and (given is None or is_gone)
-    if path is not None and wants_copy and (path / KEPT).exists():
-        file = path / KEPT
-    else:
-        file = model_path(name if given is None or Path(name).exists() else str(given))
-    # Only a flag may name code to run.
-    space = request.given.get("space.name")
-    model = Model.open(file, str(space.value) if space and space.is_flag else None)
-    return Start(name, file.read_bytes(), model)
-
-
-def _config(start: Start, stored: Mapping[str, Any], request: Request) -> Config:
-    blueprint = start.model.blueprint
-    preset = {"preset": request.value("preset", stored.get("preset", "quick"))}
+    preset = {"preset": value_of(given, "preset", stored.get("preset", "quick"))}
     network = {f"space.{key}": value for key, value in blueprint.options.items()}
-    network |= {"space.name": user_code.label(blueprint.space), "scale": blueprint.scale or 2}
-    given = request.given.get("space.name")
-    if given and user_code.label(str(given.value)) != network["space.name"]:
+    network |= {"space.name": user_code.label(blueprint.space), **shape}
+    space = given.get("space.name")
+    if space and user_code.label(str(space.value)) != network["space.name"]:
         raise DenseNASError(
-            f"{given.origin}: the model's space is {network['space.name']}, not {given.value}."
+            f"{space.origin}: the model's space is {network['space.name']}, not {space.value}."
         )
-    asked = request.resolve(network | dict(stored) | preset)
-    defaults = _defaults(start, asked.preset, asked.scale, asked.retrain.from_scratch)
-    if not stored:
-        return request.resolve(defaults | network | preset)
+    suited = defaults(Config.resolve(given, {**network, **stored, **preset}, shape).flat())
     # Where the run took the default rates, this training takes those that suit it.
-    former = _defaults(start, stored["preset"], stored["scale"], stored["retrain.from_scratch"])
-    rates = {key: defaults[key] for key in ("retrain.optimizer", "retrain.lr") if key in defaults}
-    took_defaults = all(stored[key] == former.get(key) for key in rates)
-    return request.resolve(dict(stored) | preset | (rates if took_defaults else {}))
+    rates = {key: value for key, value in suited.items() if key in _RATES}
+    took_defaults = stored and all(stored[key] == defaults(stored).get(key) for key in rates)
+    base = {**stored, **(rates if took_defaults else {})} if stored else suited | network
+    return Config.resolve(given, base | preset, shape)
 
 
-def _defaults(start: Start, preset: str, scale: int, from_scratch: bool) -> dict[str, Any]:
-    blueprint = start.model.blueprint
-    state = "trained" if blueprint.scale in (None, scale) else "rescaled"
-    values = preset_values(preset, Space(blueprint.space), None if from_scratch else state)
-    kept = {key: value for key, value in values.items() if not key.startswith("space.")}
-    return kept | {"retrain.from_scratch": False}
-
-
-def _refuse_another_network(start: Start, config: Config, request: Request) -> None:
-    blueprint = start.model.blueprint
-    if blueprint.scale is None and config.image_scale is not None:
+def _refuse_contradictions(run: Run, blueprint: Blueprint, given: Overrides) -> None:
+    if run.plugin.space_options().keys() - blueprint.task_options.keys():
         raise DenseNASError(
-            f"{start.name} is not a super-resolution model. Add its task as --task file.py:name."
+            f"{run.config.model} was not made for the task {run.config.task}. Add its task as "
+            "--task file.py:name."
         )
-    own = Space(blueprint.space).checked(blueprint.options, blueprint.scale)
-    for option, value in config.options.items():
-        if (given := request.given.get(f"space.{option}")) and value != own.get(option):
+    own = Space(blueprint.space, blueprint.task_options).checked(blueprint.options)
+    for option, value in run.config.options.items():
+        if (asked := given.get(f"space.{option}")) and value != own.get(option):
             raise DenseNASError(
-                f"{given.origin}: the model has space.{option} = {own.get(option)}, not {value}. "
+                f"{asked.origin}: the model has space.{option} = {own.get(option)}, not {value}. "
                 "Drop it, or search for another network with 'densenas run'."
             )
-
-
-def _refuse_idle_settings(setup: Setup, request: Request) -> None:
-    # A file may describe the search that found the model, too.
-    for key, given in request.given.items():
-        if given.is_flag and key.partition(".")[0] in ("search", "derive"):
+    for key in given:  # A file may describe the search that found the model, too.
+        if given[key].is_flag and group(key) in ("search", "derive"):
             raise DenseNASError(f"{key} has no bearing on training a finished model. Drop it.")
-    if setup.config.weights is not None and not setup.has_teacher:
+    if run.config.weights is not None and not run.plugin.has_teacher():
         raise DenseNASError(
             "The model brings its own weights. Drop --weights, or add --task distill to learn "
             "from them."

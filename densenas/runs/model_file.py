@@ -1,18 +1,22 @@
-"""A derived network in one `.safetensors` file, with all that it takes to rebuild it."""
+"""A derived network in one `.safetensors` file, and the names by which one is found."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
+from difflib import get_close_matches
 from os import PathLike, fspath
 from pathlib import Path
 
+import torch
 from pydantic import ConfigDict
 from torch import Tensor, nn
 
-import densenas
+from densenas import __version__, models
+from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
-from densenas.runs import user_code
+from densenas.graph.running import placed_like
+from densenas.runs import folder, user_code
 from densenas.runs.blueprint import Blueprint, load_state
-from densenas.runs.model_names import model_path
-from densenas.runs.run_folder import RunFolder
+from densenas.runs.session import Session
 from densenas.settings import SettingError, Settings
 from densenas.space.derived import extract
 from densenas.space.genotype import Genotype, States
@@ -27,51 +31,46 @@ class _Metadata(Settings):
     genotype: dict[str, States]
     shares: dict[str, dict[str, float]]
     trained_on: list[str]
-    version: str
+    version: str = __version__
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFile:
     network: nn.Module
     genotype: Genotype
+    wiring: Wiring
+    """Of the supernet, for names and costs."""
     blueprint: Blueprint
-    trained_on: list[str]
-    """Hashes of the training images, so that a score on one of them can say so."""
-
-    @property
-    def wiring(self) -> Wiring:
-        return self.blueprint.wiring(self.blueprint.supernet())
+    trained_on: Collection[str]
+    """Hashes of the training samples, so that a score on one of them can say so."""
 
     def save(self, path: Path) -> None:
         metadata = _Metadata(
             blueprint=self.blueprint.but(space=user_code.label(self.blueprint.space)),
             genotype=self.genotype.junctions,
             shares=self.genotype.shares,
-            trained_on=self.trained_on,
-            version=densenas.__version__,
+            trained_on=sorted(self.trained_on),
         )
         write_tensors(path, "model", metadata.model_dump(mode="json"), self.network.state_dict())
 
     @classmethod
-    def open(cls, path: Path, space: str | None = None) -> "Model":
-        """From a model file or a run folder. `space` is needed where that is the user's code."""
-        if path.is_dir():
-            path = RunFolder.open(path).current_model()
-        if path.suffix == ".json":
-            raise DenseNASError(
-                f"{path} holds no weights. Give a run folder or a .safetensors file."
-            )
-        metadata, state = _read(path)
+    def open(cls, path: Path, space: str | None = None) -> "ModelFile":
+        """`space` is needed where that is the user's code."""
+        metadata, state = read_model(path)
         blueprint = _located(metadata.blueprint, space, path)
         try:
             supernet = blueprint.supernet()
         except SettingError as error:
-            raise _invalid(path, error) from None
-        genotype = blueprint.wiring(supernet).genotype(metadata.genotype)
+            raise DenseNASError(f"{path} describes no valid network: {error}") from None
+        wiring = blueprint.wiring(supernet)
+        genotype = wiring.genotype(metadata.genotype, metadata.shares)
         network = extract(supernet, genotype).eval()
         load_state(network, state, path)
-        genotype = replace(genotype, shares=metadata.shares)
-        return cls(network, genotype, blueprint, metadata.trained_on)
+        return cls(network, genotype, wiring, blueprint, metadata.trained_on)
+
+    def for_inference(self, device: torch.device) -> nn.Module:
+        network = self.network.to(device)
+        return for_inference(network, placed_like(network, self.blueprint.example()))
 
 
 def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
@@ -85,26 +84,50 @@ def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
     >>> densenas.load("x2")(torch.rand(1, 3, 10, 10)).shape
     torch.Size([1, 3, 20, 20])
     """
-    return Model.open(model_path(fspath(path)), space).network
+    return ModelFile.open(model_path(fspath(path)), space).network
 
 
-def stored_scale(path: Path) -> int | None:
-    """That of a model file, with no need of its space's code."""
-    return _read(path)[0].blueprint.scale
-
-
-def _read(path: Path) -> tuple[_Metadata, dict[str, Tensor]]:
+def read_model(path: Path) -> tuple[_Metadata, dict[str, Tensor]]:
+    """With no need of the space's code."""
     if not path.is_file():
         raise DenseNASError(f"There is no model file or run folder at {path}.")
+    if path.suffix == ".json":
+        raise DenseNASError(f"{path} holds no weights. Give a run folder or a .safetensors file.")
     content, state = read_tensors(path, "model")
     try:
         return _Metadata(**content), state
     except SettingError as error:
-        raise _invalid(path, error) from None
+        raise DenseNASError(f"{path} describes no valid network: {error}") from None
 
 
-def _invalid(path: Path, error: SettingError) -> DenseNASError:
-    return DenseNASError(f"{path} describes no valid network: {error}")
+def is_shipped(name: str) -> bool:
+    """The user's own run or model of that name comes first. Any other folder or file does not."""
+    if name not in models.NAMES or not Path(name).is_file():
+        return name in models.NAMES and not folder.is_run(Path(name))
+    with Path(name).open("rb") as file:
+        return b'"densenas"' not in file.read(64)
+
+
+def model_path(name: str, also: tuple[str, ...] = ()) -> Path:
+    """The file that `name` stands for. `also` are other names that the caller would take."""
+    path = models.file_of(name) if is_shipped(name) else Path(name)
+    if not path.exists():
+        near = get_close_matches(path.stem.lower().replace("×", "x"), [*models.NAMES, *also], n=1)
+        shipped = f" The shipped models are {', '.join(models.NAMES)}."
+        hint = "" if len(path.parts) > 1 else f" Did you mean '{near[0]}'?" if near else shipped
+        raise DenseNASError(f"There is no model file or run folder at {path}.{hint}")
+    return folder.current_model(path) if path.is_dir() else path
+
+
+def model_name(model: str | None, run: Path | None, session: Session) -> str:
+    """`--model`, `--run`, or else the newest run."""
+    if model is None:
+        return str(folder.named_or_newest(run, session, "--run, or a --model such as x2"))
+    if run is not None:
+        raise DenseNASError("Give --model or --run, not both.")
+    if model in models.NAMES and not is_shipped(model):
+        session.note(f"Using your own ./{model}. The shipped {model} is {models.file_of(model)}.")
+    return model
 
 
 def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:

@@ -1,13 +1,12 @@
 """What the stages report. Each is stored beside its work, and marks that work as finished."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from densenas.space.genotype import Genotype, States
 from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
-from densenas.training.loop import Outcome
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class Stored:
         if not (folder / "result.json").is_file():
             return None
         content = JsonFile(folder / "result.json", cls.kind).content
-        return cls(**{field.name: content[field.name] for field in fields(cls)})  # type: ignore[arg-type]
+        return cls(**{f.name: content[f.name] for f in fields(cls) if f.name in content})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Trained(Stored):
+class TrainingResult(Stored):
     kind = "training result"
 
     model: str
@@ -65,13 +64,9 @@ class Trained(Stored):
     metrics: dict[str, float]
     metrics_at_start: dict[str, float]
 
-    @classmethod
-    def of(cls, model: str, outcome: Outcome) -> Self:
-        return cls(model, outcome.steps, outcome.metrics, outcome.history[0]["metrics"])
-
 
 @dataclass(frozen=True)
-class Derived(Size, Stored):
+class DerivationResult(Size, Stored):
     kind = "derivation result"
 
     name: str
@@ -79,12 +74,31 @@ class Derived(Size, Stored):
     rule: str
     junctions: dict[str, States]
     shares: dict[str, dict[str, float]]
-    model: str | None
+    model: str | None = None
     """With inherited weights. None where there were none to inherit."""
-    metrics: dict[str, float] | None
-    seconds: float | None
+    metrics: dict[str, float] | None = None
+    dense_metrics: dict[str, float] | None = None
+    """Of the network that it was derived from, where no search scored that."""
+    seconds: float | None = None
     """Latency, where the budget was one of latency."""
-    dense_seconds: float | None
+    dense_seconds: float | None = None
+
+    @classmethod
+    def of(cls, name: str, rule: str, genotype: Genotype, wiring: Wiring, **rest: Any) -> Self:
+        rest |= {"junctions": genotype.junctions, "shares": genotype.shares}
+        return cls(**asdict(size_of(genotype, wiring)), name=name, rule=rule, **rest)
 
     def genotype(self, wiring: Wiring) -> Genotype:
-        return replace(wiring.genotype(self.junctions), shares=self.shares)
+        return wiring.genotype(self.junctions, self.shares)
+
+
+@dataclass(frozen=True)
+class Front(Stored):
+    kind = "front"
+
+    folder: str
+    cost: str
+    metric: str
+    points: list[dict[str, Any]]
+    """From the smallest to dense: `budget`, `params`, `multi_adds`, `connections`, `metrics`,
+    and `seconds` where the cost is latency."""

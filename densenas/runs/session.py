@@ -24,10 +24,12 @@ class Session:
         """The signal that asked for a stop, if one did."""
         self.run: Path | None = None
         """The run folder, once the command has opened one."""
+        self.is_training = False
+        """Whether a training began, on every rank, and has not returned."""
         self._can_save = False
 
-    def note(self, message: str) -> None:
-        """Something that the user should know."""
+    def note(self, *messages: str) -> None:
+        """What the user should know. Empty messages are passed over."""
 
     def count(self, what: str, done: int, total: int) -> None:
         """How far a piece of work other than training has got."""

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch import nn
 
 from densenas.errors import DenseNASError, suggestion
 from densenas.runs import user_code
-from densenas.runs.yaml_files import read_yaml
+from densenas.runs.overrides import read_yaml
 from densenas.settings import SettingError, Settings
 
 MAX_PARAMETERS = 200_000_000
@@ -26,9 +26,12 @@ def installed_spaces() -> list[str]:
 
 
 class Space:
-    """A module, or a class or function that makes one. Its arguments are the space's options."""
+    """A module, or a class or function that makes one.
 
-    def __init__(self, name: str) -> None:
+    Its arguments are the space's options, apart from those that the task sets: `task_options`.
+    """
+
+    def __init__(self, name: str, task_options: Mapping[str, Any] = {}) -> None:
         self.name = user_code.label(name)
         if user_code.is_code(name):
             self.factory = user_code.load(name)
@@ -40,6 +43,7 @@ class Space:
         if not callable(self.factory):
             raise DenseNASError(f"{name} is neither a module nor something that makes one.")
         self._parameters = _named_parameters(self.factory)
+        self._fixed = {k: v for k, v in task_options.items() if k in self._parameters}
 
     @property
     def summary(self) -> str:
@@ -51,7 +55,7 @@ class Space:
         return {
             name: parameter.default
             for name, parameter in self._parameters.items()
-            if name != "scale" and isinstance(parameter.default, bool | int | float | str)
+            if name not in self._fixed and isinstance(parameter.default, bool | int | float | str)
         }
 
     def preset(self, name: str) -> Mapping[str, Any]:
@@ -59,23 +63,23 @@ class Space:
         presets: Any = getattr(self.factory, "presets", {})
         return (read_yaml(presets) if isinstance(presets, Path) else presets).get(name, {})
 
-    def checked(self, options: Mapping[str, Any], scale: int | None) -> dict[str, Any]:
+    def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options` in the types that the space declares, with its defaults filled in."""
-        known = [name for name in self._parameters if name != "scale"]
+        known = [name for name in self._parameters if name not in self._fixed]
         for name in options.keys() - known:
-            hint = "Use --scale." if name == "scale" else suggestion(name, known)
+            hint = f"Use the key '{name}'." if name in self._fixed else suggestion(name, known)
             raise SettingError(f"space.{name}", f"unknown key for the space {self.name}. {hint}")
-        values = self._arguments(options, scale)
+        values = {**options, **self._fixed}
         for name, parameter in self._parameters.items():
             if parameter.default is parameter.empty and name not in values:
                 raise SettingError(f"space.{name}", f"a value is required. Add --set space.{name}=")
         checked = {name: self._validated(name, value) for name, value in values.items()}
         return self.defaults | {name: checked[name] for name in options}
 
-    def build(self, options: Mapping[str, Any], scale: int | None) -> nn.Module:
+    def build(self, options: Mapping[str, Any]) -> nn.Module:
         if isinstance(self.factory, nn.Module):
             return copy.deepcopy(self.factory)
-        arguments = self._arguments(self.checked(options, scale), scale)
+        arguments = self.checked(options) | self._fixed
         if any(self.defaults.get(name) != value for name, value in options.items()):
             self._refuse_absurd(arguments)
         try:
@@ -86,10 +90,6 @@ class Space:
             raise DenseNASError(f"{self.name} made a {type(model).__name__}, not an nn.Module.")
         return model
 
-    def _arguments(self, options: Mapping[str, Any], scale: int | None) -> dict[str, Any]:
-        takes_scale = scale is not None and "scale" in self._parameters
-        return {**options, "scale": scale} if takes_scale else dict(options)
-
     def _validated(self, name: str, value: Any) -> Any:
         annotation = self._parameters[name].annotation
         if annotation is inspect.Parameter.empty or isinstance(annotation, str):
@@ -98,40 +98,35 @@ class Space:
             option: Any = create_model("Option", __base__=_Option, value=annotation)
             return option(value=value).value
         except SettingError as error:
-            raise SettingError(
-                name if name == "scale" else f"space.{name}", error.problem
-            ) from None
+            key = name if name in self._fixed else f"space.{name}"
+            raise SettingError(key, error.problem) from None
 
     def _refuse_absurd(self, arguments: dict[str, Any]) -> None:
         """A trial on the meta device takes no memory. Other faults show in the real build."""
-        with _counting_parameters() as sizes, suppress(Exception), torch.device("meta"):
-            self.factory(**arguments)
-        if _too_large(sizes):
+        sizes: list[int] = []
+
+        def count(_: nn.Module, name: str, parameter: nn.Parameter) -> None:
+            sizes.append(parameter.numel())
+            if len(sizes) > MAX_TENSORS or sum(sizes) > MAX_PARAMETERS:
+                raise _TooLarge
+
+        hook = nn.modules.module.register_module_parameter_registration_hook
+        try:
+            with hook(count), suppress(Exception), torch.device("meta"):
+                self.factory(**arguments)
+        except _TooLarge:
             raise DenseNASError(
                 f"With these options {self.name} has over {MAX_PARAMETERS:,} parameters or "
                 f"{MAX_TENSORS:,} weight tensors. Make it narrower or shallower."
-            )
+            ) from None
+
+
+class _TooLarge(BaseException):
+    """Not an `Exception`, so that a space's own handlers let it pass."""
 
 
 class _Option(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True, use_attribute_docstrings=False)
-
-
-def _too_large(sizes: list[int]) -> bool:
-    return len(sizes) > MAX_TENSORS or sum(sizes) > MAX_PARAMETERS
-
-
-@contextmanager
-def _counting_parameters() -> Iterator[list[int]]:
-    sizes: list[int] = []
-
-    def count(_: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        sizes.append(parameter.numel())
-        if _too_large(sizes):
-            raise MemoryError
-
-    with nn.modules.module.register_module_parameter_registration_hook(count):
-        yield sizes
 
 
 def _named_parameters(factory: Any) -> dict[str, inspect.Parameter]:

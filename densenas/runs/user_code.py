@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.graph.running import seeded
 
 
 def is_code(name: str) -> bool:
@@ -36,7 +37,8 @@ def load(name: str) -> Any:
         raise DenseNASError(f"There is no file {where}.")
     try:
         is_file = where.endswith(".py")
-        module = _run(Path(where).resolve()) if is_file else importlib.import_module(where)
+        with seeded(0):  # so that what the file draws at random is the same for every command
+            module = _run(Path(where).resolve()) if is_file else importlib.import_module(where)
     except Exception as error:
         raise DenseNASError(f"Loading {where} failed: {type(error).__name__}: {error}") from error
     if not hasattr(module, attribute):

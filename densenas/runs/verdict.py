@@ -10,6 +10,22 @@ from scipy.stats import t
 
 CONFIDENCE = 0.95
 EQUAL_COST = ("shuffled", "alpha", "narrow", "thumb")
+_OUTCOMES = {
+    "better": "it beat",
+    "worse": "it lost to",
+    "unclear": "these seeds cannot tell it from",
+}
+CONTENDERS = {
+    "searched": "the searched genotype",
+    "dense": "every connection",
+    "shuffled": "the same states at random",
+    "alpha": "the same states, ranked by α",
+    "narrow": "dense, made narrower",
+    "thumb": "full from the last, else pointwise",
+    "repaired": "searched, with no retraining",
+    "inherited": "searched, from repaired weights",
+    "dense-longer": "dense, for both stages' steps",
+}
 
 
 @dataclass(frozen=True)
@@ -92,16 +108,9 @@ def lead(ours: Sequence[float], theirs: Sequence[float], higher_is_better: bool)
 
 def in_words(table: Sequence[Contender]) -> str:
     leads = {row.name: row.lead for row in table if row.lead and row.name in EQUAL_COST}
-    names = {
-        outcome: ", ".join(name for name, found in leads.items() if found.outcome == outcome)
-        for outcome in ("better", "worse", "unclear")
-    }
+    names = {key: ", ".join(n for n in leads if leads[n].outcome == key) for key in _OUTCOMES}
     if not names["worse"] and not names["unclear"]:
         return f"The search won: it beat every control of its cost ({names['better']})."
-    parts = [
-        f"it beat {names['better']}" if names["better"] else "",
-        f"it lost to {names['worse']}" if names["worse"] else "",
-        f"these seeds cannot tell it from {names['unclear']}" if names["unclear"] else "",
-    ]
+    parts = [f"{words} {names[outcome]}" for outcome, words in _OUTCOMES.items() if names[outcome]]
     opening = "did not win against every control" if names["better"] else "did not win"
-    return f"The search {opening}: {'; '.join(filter(None, parts))}."
+    return f"The search {opening}: {'; '.join(parts)}."

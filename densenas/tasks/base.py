@@ -1,7 +1,7 @@
 """What the engine needs to know about a problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -27,6 +27,13 @@ class BaseTask(ABC):
 
     replayable = False
     """Whether `inputs` and `loss` do the same tensor operations on every batch."""
+
+    notes: Sequence[str] = ()
+    """What the user should be told about the data."""
+    trained_on: Sequence[str] = ()
+    """Hashes of the training samples, by which a score on one of them is flagged."""
+    validated_on: Mapping[str, str] = {}
+    """The names of the validation samples, by hash."""
 
     @abstractmethod
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
@@ -65,12 +72,9 @@ class BaseTask(ABC):
         """Training batches of which the first few already stand for all."""
         return self.batches("all", seed)
 
-    def one_pass(self, seed: int) -> Iterator[Batch]:
-        """Training batches in random order, with no sample twice.
-
-        It ends with the samples. A task that draws new ones for ever, such as crops, never does.
-        """
-        return self.representative_batches(seed)
+    def describe(self) -> str:
+        """The data in a few words, if the task can say."""
+        return ""
 
     def batch_loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         return self.loss(model(*self.inputs(batch)), batch)

@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from densenas.files import write_text
+from densenas.runs.config import as_yaml
 from densenas.stored import JsonFile, header, write_json
 from densenas.tune.plan import Plan
-from densenas.tune.study import Study
-from densenas.tune.trial import Trial
+from densenas.tune.study import Study, Trial
 from densenas.viz.charts import TrialPoint, history_chart
 from densenas.viz.history import pareto_front
 
@@ -34,15 +34,11 @@ def publish(study: Study, plan: Plan) -> Findings:
     """Brings the configurations and the charts up to date with the trials that have ended."""
     with study.lock:
         findings, result = _findings(study.trials(), plan), study.path / "result.json"
-        written = all(
-            (study.path / name).exists() for name in [*findings.configs, *findings.charts]
-        )
         current = header("study result") | asdict(findings)
-        if not (
-            written and result.exists() and JsonFile(result, "study result").content == current
-        ):
-            _write_configs(findings, study.path, plan)
-            _draw(findings, study.path)
+        is_same = result.exists() and JsonFile(result, "study result").content == current
+        files = [study.path / name for name in [*findings.configs, *findings.charts]]
+        if not (is_same and all(map(Path.exists, files))):
+            _write_files(findings, study.path, plan)
             write_json(result, "study result", asdict(findings))
     return findings
 
@@ -62,7 +58,7 @@ def recommend(front: list[Trial]) -> tuple[Trial, str]:
 
 
 def _findings(trials: list[Trial], plan: Plan) -> Findings:
-    task, best, picked_as = plan.setup.task, None, None
+    task, best, picked_as = plan.run.task, None, None
     first_with = {t.scores: t for t in reversed(trials) if t.state == "complete"}
     unbeaten = pareto_front(_points(trials), task.higher_is_better)
     front = [first_with[quality, params] for params, quality in unbeaten]
@@ -85,17 +81,14 @@ def _findings(trials: list[Trial], plan: Plan) -> Findings:
     )
 
 
-def _write_configs(findings: Findings, folder: Path, plan: Plan) -> None:
+def _write_files(findings: Findings, folder: Path, plan: Plan) -> None:
     for file in folder.glob("front/trial-*.yaml"):
         file.unlink()
     for name, number in findings.configs.items():
         trial = findings.trials[number]
         scores = f"{findings.metric} {trial.quality:.5g} with {trial.params:,} parameters"
-        config = plan.config(trial.values).to_yaml()
+        config = as_yaml(plan.config(trial.values).flat())
         write_text(folder / name, f"# Trial {number}: {scores}.\n{config}")
-
-
-def _draw(findings: Findings, folder: Path) -> None:
     for name in findings.charts:
         history_chart(
             folder / name,
@@ -107,8 +100,5 @@ def _draw(findings: Findings, folder: Path) -> None:
 
 
 def _points(trials: list[Trial]) -> list[TrialPoint]:
-    return [
-        TrialPoint(trial.number, trial.state, trial.quality, trial.params)
-        for trial in trials
-        if trial.state != "running"
-    ]
+    ended = [trial for trial in trials if trial.state != "running"]
+    return [TrialPoint(trial.number, trial.state, trial.quality, trial.params) for trial in ended]

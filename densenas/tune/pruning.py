@@ -3,11 +3,10 @@
 Optuna's pruners refuse a study with two objectives, and know nothing of size.
 """
 
-from densenas.runs.results import Derived
+from densenas.runs.results import DerivationResult
 from densenas.training.progress import Progress
 from densenas.tune.plan import Plan
-from densenas.tune.study import Study
-from densenas.tune.trial import Trial
+from densenas.tune.study import Study, Trial
 
 FEWEST_RIVALS = 3
 BEFORE, HALFWAY = "before retraining", "halfway through retraining"
@@ -24,9 +23,9 @@ class Pruner:
 
     def __init__(self, trial: Trial, study: Study, plan: Plan) -> None:
         self.trial, self.study, self.plan = trial, study, plan
-        self._metric = plan.setup.task.metric
+        self._metric = plan.run.task.metric
 
-    def derived(self, derived: Derived, *, inherits: bool) -> None:
+    def derived(self, derived: DerivationResult, *, inherits: bool) -> None:
         assert derived.metrics is not None
         self.trial.params, self.trial.quality = derived.params, derived.metrics[self._metric]
         if self.plan.max_params and derived.params > self.plan.max_params:

@@ -1,5 +1,6 @@
 """The values that a study may give to one key: a list of choices, or an interval."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,15 @@ from optuna.distributions import (
 )
 
 from densenas.errors import DenseNASError
-from densenas.runs.yaml_files import Given
+from densenas.runs.compare import WIDTH_OPTIONS
+from densenas.runs.config import Config
+from densenas.runs.overrides import Given
 from densenas.settings import SettingError, Settings
 from densenas.shrinking.budget import Budget
 
+RATES = ("search.lr", "search.alpha_lr", "retrain.lr")
+RATE_FACTOR = 4
+SIZE_OPTIONS = ("blocks", "layers", *WIDTH_OPTIONS)
 _BUDGET_UNITS = {"share": (100, "%"), "seconds": (1000, "ms"), "count": (1, "")}
 
 
@@ -80,6 +86,24 @@ def parse_range(key: str, given: Given, checked: Callable[[Any], Any]) -> Range:
         return _interval(low, high, bounds.step, bounds.log)
     except (ValueError, SettingError) as error:
         raise DenseNASError(f"{given.origin}: {key}: {error}") from None
+
+
+def usual_ranges(config: Config) -> dict[str, Any]:
+    """Around the values of `config`, in the form of a ranges file."""
+    values = config.flat()
+    ranges: dict[str, Any] = {
+        key: {"low": values[key] / RATE_FACTOR, "high": values[key] * RATE_FACTOR, "log": True}
+        for key in RATES
+    }
+    ranges["search.warmup"] = {"low": 0, "high": 0.4}
+    if config.derive.threshold is None and config.derive.budget is None:
+        ranges["derive.budget"] = {"low": "25%", "high": "75%"}
+    if config.weights is None:  # trained weights fit one shape only
+        for name, size in config.options.items():
+            if name in SIZE_OPTIONS and type(size) is int:
+                low, high = math.ceil(size / 2), math.ceil(size * 1.5)
+                ranges[f"space.{name}"] = {"low": low, "high": high}
+    return ranges
 
 
 def _budgets(bounds: _Bounds) -> Interval:

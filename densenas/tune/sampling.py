@@ -4,8 +4,6 @@ Optuna's study is built anew from the records for each proposal, with a seed of 
 So a proposal depends on the trials before it alone, however often the work was interrupted.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import optuna
 from optuna.trial import TrialState
 
 from densenas.tune.plan import Plan
-from densenas.tune.trial import Trial
+from densenas.tune.study import Trial
 
 RANDOM_TRIALS = 5
 DRAWS = 20
@@ -22,23 +20,22 @@ DRAWS = 20
 
 def propose(plan: Plan, earlier: list[Trial]) -> Trial:
     number, tried = len(earlier), [trial.values for trial in earlier]
-    seed = int(np.random.SeedSequence([plan.setup.config.seed, number]).generate_state(1)[0])
+    seed = int(np.random.SeedSequence([plan.run.config.seed, number]).generate_state(1)[0])
     distributions = {key: span.distribution for key, span in plan.ranges.items()}
-    with _quiet():
-        study = optuna.create_study(
-            directions=["maximize"] if plan.max_params else ["maximize", "minimize"],
-            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS),
-        )
-        for trial in earlier:
-            drawn = {key: span.drawn(trial.values[key]) for key, span in plan.ranges.items()}
-            study.add_trial(
-                optuna.create_trial(params=drawn, distributions=distributions, **_fate(trial, plan))
-            )
-        for _ in range(DRAWS):
-            drawn = study.ask(distributions).params
-            values = {key: span.value(drawn[key]) for key, span in plan.ranges.items()}
-            if values not in tried:
-                break
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(
+        directions=["maximize"] if plan.max_params else ["maximize", "minimize"],
+        sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS),
+    )
+    for trial in earlier:
+        drawn = {key: span.drawn(trial.values[key]) for key, span in plan.ranges.items()}
+        fate = _fate(trial, plan)
+        study.add_trial(optuna.create_trial(params=drawn, distributions=distributions, **fate))
+    for _ in range(DRAWS):
+        drawn = study.ask(distributions).params
+        values = {key: span.value(drawn[key]) for key, span in plan.ranges.items()}
+        if values not in tried:
+            break
     return Trial(number, values)
 
 
@@ -53,13 +50,3 @@ def _fate(trial: Trial, plan: Plan) -> dict[str, Any]:
     # the limit, it makes for the smallest.
     nearness = {0: -trial.params} if plan.max_params and trial.params else {}
     return {"state": TrialState.PRUNED, "intermediate_values": nearness}
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(before)

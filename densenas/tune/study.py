@@ -6,19 +6,40 @@ study's lock is held only while records are read or written.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
 from densenas.errors import DenseNASError
-from densenas.runs.run_folder import changes
+from densenas.runs.folder import changes
 from densenas.stored import JsonFile, write_json
 from densenas.tune.plan import Plan
-from densenas.tune.trial import Trial
 
 USUAL_TRIALS = 20
+
+
+@dataclass
+class Trial:
+    number: int
+    values: dict[str, Any]
+    """Of the keys that the study varies."""
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
+    params: int | None = None
+    """Of the derived network."""
+    quality: float | None = None
+    """The task's metric on the validation samples: for a pruned trial, when it was pruned."""
+    checks: dict[str, float] = field(default_factory=dict)
+    """The quality at each point where it could have been pruned."""
+    reason: str | None = None
+    """Why it was pruned, or failed."""
+
+    @property
+    def scores(self) -> tuple[float, int]:
+        """The quality and the size, which every complete trial has."""
+        assert self.quality is not None and self.params is not None
+        return self.quality, self.params
 
 
 class Study:
@@ -43,13 +64,13 @@ class Study:
         record = {
             "max_params": plan.max_params,
             "ranges": plan.written_ranges,
-            "settings": plan.setup.config.flat(),
-            "identity": plan.setup.identity,
+            "settings": plan.run.config.flat(),
+            "identity": plan.run.identity,
         }
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock:
             stored = self.read()
-            if stored and (differences := _differences(stored, record)):
+            if stored and (differences := _differences(stored, record, plan)):
                 raise DenseNASError(
                     f"{self.path} was started with other settings: {'; '.join(differences[:4])}.\n"
                     "Use another --run, or go back to the study's own settings."
@@ -108,11 +129,11 @@ class Study:
         return self.folder(number).with_suffix(".json")
 
 
-def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def _differences(before: dict[str, Any], after: dict[str, Any], plan: Plan) -> list[str]:
     keys = sorted(before["ranges"].keys() | after["ranges"].keys())
 
     def deciding(record: dict[str, Any]) -> dict[str, Any]:
         ranges = {f"the range of {key}": record["ranges"].get(key) for key in keys}
         return {"--max-params": record["max_params"]} | ranges | record["identity"]
 
-    return list(changes(deciding(before), deciding(after)).values())
+    return list(changes(deciding(before), deciding(after), plan.run.config.defaults()).values())

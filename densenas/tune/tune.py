@@ -6,35 +6,29 @@ from functools import partial
 from pathlib import Path
 
 from densenas.errors import DenseNASError, Stopped
-from densenas.runs.config import Request
-from densenas.runs.opening import opened
-from densenas.runs.run_folder import RunFolder
+from densenas.runs import derivation, folder, training
+from densenas.runs.overrides import Overrides
 from densenas.runs.session import Session
-from densenas.runs.stages.derivation import Derivations
-from densenas.runs.stages.open_run import OpenRun
-from densenas.runs.stages.retraining import train_derived
-from densenas.runs.stages.search import train_supernet
 from densenas.tune.findings import Findings, publish
 from densenas.tune.plan import Plan
 from densenas.tune.pruning import Pruned, Pruner
 from densenas.tune.sampling import propose
-from densenas.tune.study import Study
-from densenas.tune.trial import Trial
+from densenas.tune.study import Study, Trial
 
 WAIT_SECONDS = 0.5
 
 
 def tune(
     path: Path | None,
-    request: Request,
+    given: Overrides,
     session: Session,
     trials: int | None = None,
     ranges: Path | None = None,
     max_params: str | None = None,
-) -> Findings:
+) -> tuple[Path, Findings]:
     """Returns when the whole study has ended, so that it can take over from a process that dies."""
-    plan = Plan(request, ranges, max_params, Study(path).read() if path else {}, session)
-    study = Study(path or RunFolder.fresh("tune").path)
+    plan = Plan(given, ranges, max_params, Study(path).read() if path else {}, session)
+    study = Study(path or folder.new_folder("tune"))
     study.join(plan, trials)
     session.run = study.path
     session.note(f"Study folder: {study.path}")
@@ -56,7 +50,7 @@ def tune(
             f"No trial in {study.path} is complete. Raise --trials, or change the ranges in "
             f"another --run.\nTrial {last.number}: {last.reason}"
         )
-    return findings
+    return study.path, findings
 
 
 def _attempt(trial: Trial, study: Study, plan: Plan, session: Session) -> None:
@@ -75,24 +69,23 @@ def _attempt(trial: Trial, study: Study, plan: Plan, session: Session) -> None:
         trial.state, trial.quality = "failed", None
         trial.reason = f"{kind}{error}".partition("\n")[0]
     session.close_bar()
-    metric = plan.setup.task.metric
+    metric = plan.run.task.metric
     outcome = trial.reason or f"{metric} {trial.quality:.5g} with {trial.params:,} parameters."
     session.note(f"Trial {trial.number} {trial.state}: {outcome}")
 
 
 def _train(trial: Trial, study: Study, plan: Plan) -> float:
-    setup, pruner = plan.setup_with(trial.values), Pruner(trial, study, plan)
-    rule = setup.rule
-    setup.check()
-    with opened(study.folder(trial.number), setup) as folder:
-        run = OpenRun(folder, setup)
-        train_supernet(run)
-        derived = Derivations(run).derive(rule)
+    run, pruner = plan.run_with(trial.values), Pruner(trial, study, plan)
+    rule = run.rule
+    run.check()
+    with run.opened(study.folder(trial.number)):
+        training.search(run)
+        derived = derivation.derive(run, rule)
         run.point_to(derived)
-        pruner.derived(derived, inherits=not setup.config.retrain.from_scratch)
-        retrained = train_derived(run, derived, [pruner.retraining])
+        pruner.derived(derived, inherits=not run.config.retrain.from_scratch)
+        retrained = training.retrain(run, derived, pruner.retraining)
         run.point_to(retrained)
-    quality = retrained.metrics[setup.task.metric]
+    quality = retrained.metrics[run.task.metric]
     if not math.isfinite(quality):
-        raise DenseNASError(f"The validation {setup.task.metric} is {quality}.")
+        raise DenseNASError(f"The validation {run.task.metric} is {quality}.")
     return quality

@@ -36,7 +36,9 @@ class Curve:
     """`search`, `chosen` for the training that the chart is about, or `other`."""
 
 
-def curves_chart(curves: Sequence[Curve], label: str, bicubic: float | None = None) -> Files:
+def curves_chart(
+    curves: Sequence[Curve], label: str, baseline: tuple[str, float] | None = None
+) -> Files:
     others = cycle(OTHERS)
     with styled(*COLUMN) as figure:
         axes = figure.subplots()
@@ -47,9 +49,9 @@ def curves_chart(curves: Sequence[Curve], label: str, bicubic: float | None = No
             name = printable(curve.label)
             (line,) = axes.plot(steps, values, color=colour, marker=marker, ms=3.5, label=name)
             line.set(linewidth=1.7, zorder=3 if curve.role == "chosen" else 2)
-        if bicubic is not None:
-            axes.axhline(bicubic, color=MUTED, lw=1, ls=DASHED, label="bicubic")
-        _leave_out_wild_starts(axes, curves, [] if bicubic is None else [bicubic])
+        if baseline is not None:
+            axes.axhline(baseline[1], color=MUTED, lw=1, ls=DASHED, label=printable(baseline[0]))
+        _leave_out_wild_starts(axes, curves, [] if baseline is None else [baseline[1]])
         _over_steps(axes, label)
         legend_below(figure)
         return encoded(figure)

@@ -25,7 +25,9 @@ _MARKS: dict[str, dict[str, Any]] = {
 }
 
 
-def size_chart(points: Mapping[str, Sequence[Point]], label: str, bicubic: float | None) -> Files:
+def size_chart(
+    points: Mapping[str, Sequence[Point]], label: str, baseline: tuple[str, float] | None
+) -> Files:
     """`points` has parameters and a quality for the networks of each kind in `_MARKS`."""
     with styled(*COLUMN) as figure:
         axes = figure.subplots()
@@ -34,8 +36,8 @@ def size_chart(points: Mapping[str, Sequence[Point]], label: str, bicubic: float
                 sizes, qualities = zip(*sorted(points[kind]), strict=True)
                 look: dict[str, Any] = {"ls": "", **mark}
                 axes.plot(sizes, qualities, label=kind, **look)
-        if bicubic is not None:
-            axes.axhline(bicubic, color=MUTED, lw=1, ls=DASHED, label="bicubic")
+        if baseline is not None:
+            axes.axhline(baseline[1], color=MUTED, lw=1, ls=DASHED, label=printable(baseline[0]))
         axes.margins(y=0.14)
         axes.set_xlim(0, 1.08 * max(size for own in points.values() for size, _ in own))
         axes.locator_params(nbins=5)

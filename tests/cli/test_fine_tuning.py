@@ -18,7 +18,7 @@ TABULAR = ("--space", "toys:Tabular", "--task", "toys:tabular_task")
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """Drawing takes longer than these trainings, and is tested elsewhere."""
-    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
+    monkeypatch.setattr("densenas.runs.derivation.plot", lambda *_: None)
 
 
 @pytest.fixture
@@ -145,6 +145,6 @@ def test_an_upscaler_stays_one_under_ones_own_task(densenas, model, pictures):
 
 
 def test_it_says_when_it_leaves_the_models_own_images(densenas, run, pictures):
-    note, command = "embedded photographs", ("retrain", "--model", run, *TINY)
+    note, command = "embedded data", ("retrain", "--model", run, *TINY)
     assert note in densenas(*command).err
     assert note not in densenas(*command, "--data", pictures).err

@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-from densenas.runs.run_folder import RunFolder
 from densenas.training.tensor_files import load_checkpoint
 
 from commands import TINY, snapshot, start, wait_for_a_checkpoint, write_pictures
@@ -91,10 +91,8 @@ def test_an_unfinished_retraining_refuses_other_settings(densenas, run):
 
 
 def test_a_run_in_progress_is_not_guessed_at(densenas, run):
-    holder = RunFolder(run)
-    holder.lock()
-    assert densenas("derive").refused("in progress", "--run")
-    holder.unlock()
+    with FileLock(run / ".lock"):
+        assert densenas("derive").refused("in progress", "--run")
 
 
 @pytest.mark.parametrize("stage", ["search", "retrain"])

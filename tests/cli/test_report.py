@@ -13,7 +13,6 @@ from PIL import Image
 
 from densenas.report import charts, page
 from densenas.report.contents import Contents
-from densenas.report.materials import gather
 from densenas.runs.session import Session
 from densenas.runs.verdict import Comparison, Entry, contenders
 from densenas.stored import write_json
@@ -112,13 +111,10 @@ def test_a_later_training_finds_its_own_images(densenas, run, no_charts):
     summary = densenas("retrain", "--data", others, "--json").json
     made = report()
     assert f"Bicubic {summary['bicubic']['psnr']:.2f}" in words(made) and "crops" in sections(made)
-    assert "retrain --data others --run" in words(made, 'section id="repeat"')
-    file = run / "budget-50pct/retrained-2/settings.json"
-    as_released = {k: v for k, v in json.loads(file.read_text()).items() if k != "places"}
-    file.write_text(json.dumps(as_released))
-    assert "retrain --data IMAGES" in words(report(), 'section id="repeat"')
-    assert densenas("retrain", "--data", others.rename("moved"), "--json").json == summary
-    assert "retrain --data moved" in words(report(), 'section id="repeat"')
+    moved = others.rename("moved")
+    assert "crops" not in sections(report())
+    assert densenas("retrain", "--data", moved, "--json").json == summary
+    assert "crops" in sections(report())
 
 
 def test_a_report_uses_the_runs_cache_and_makes_no_training_images(densenas, monkeypatch):
@@ -126,10 +122,10 @@ def test_a_report_uses_the_runs_cache_and_makes_no_training_images(densenas, mon
     options = ("--data", write_pictures(Path("photos")), "--set", "data.cache=mine")
     densenas("search", *TINY, *options, "--set", "data.zooms=[0.9]", "--run", "r")
     assert not Path("usual").exists()
-    data = gather(Contents(Path("r")), {}, Session(), None).setup.config.data
+    data = Contents(Path("r"), {}, Session()).run.config.data
     assert (data.cache, data.zooms) == (Path("mine").absolute(), ())
     shutil.rmtree("mine")
-    assert gather(Contents(Path("r")), {}, Session(), None).setup.config.data.cache is None
+    assert Contents(Path("r"), {}, Session()).run.config.data.cache is None
 
 
 def test_a_comparison_is_not_said_to_be_of_this_model(densenas, run, no_charts):

@@ -2,19 +2,17 @@
 
 import json
 import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
+from densenas.report import report
 from densenas.report.contents import Contents
-from densenas.report.flags import discreet, rule_settings
-from densenas.report.materials import gather
 from densenas.report.repeat import repeat
-from densenas.runs import commands
-from densenas.runs.run_folder import RunFolder
+from densenas.runs import derivation
+from densenas.runs.folder import current_model
 from densenas.runs.session import Session
-from densenas.runs.stages import derivation
-from densenas.shrinking.rule import Rule
 
 from commands import TINY, write_pictures
 
@@ -42,25 +40,24 @@ HISTORIES = {
 def _photos_and_no_pictures(densenas, monkeypatch):
     write_pictures(Path(PHOTOS))
     write_pictures(Path("others"), seed=1)
-    monkeypatch.setattr(commands, "report_after_run", lambda *_: None)
+    monkeypatch.setattr(report, "report_after_run", lambda *_: None)
     monkeypatch.setattr(derivation, "plot", lambda *_: None)
 
 
 def repeated(densenas, run):
     """The run that the command makes. The shell only prints the words that densenas would get."""
-    contents = Contents(Path(run))
-    script = repeat(contents, gather(contents, {}, Session(), None)).script
+    script, _ = repeat(Contents(Path(run), {}, Session()))
     printer = 'densenas() { printf "%s\\0" "$@"; echo; }\n'
     lines = subprocess.run(["sh", "-ec", printer + script], capture_output=True, check=True).stdout
     for line in lines.decode().splitlines():
-        result = densenas(*line.split("\0")[:-1])
+        with chdir(run):
+            result = densenas(*line.split("\0")[:-1])
         assert result.status == 0, (script, result.err)
-    (made,) = Path("runs").iterdir()
-    return made
+    return Path(run, "repeat")
 
 
 def weights(run):
-    return RunFolder(Path(run)).current_model().read_bytes()
+    return current_model(Path(run)).read_bytes()
 
 
 @pytest.mark.parametrize("history", HISTORIES)
@@ -87,21 +84,8 @@ def test_a_comparison_is_repeated(densenas):
     assert weights(runs[0]) == weights(runs[1])
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        Rule(threshold=1e-5, repair=False),
-        Rule(budget="200K", cost="multi-adds"),
-        Rule(budget="12.5%"),
-        Rule(budget="0.5ms", cost="latency", runtime="onnx", input_size="64x36", repair=False),
-    ],
-    ids=str,
-)
-def test_a_rule_is_read_from_the_name_of_its_folder(rule):
-    assert rule_settings(rule.name) == {f"derive.{k}": v for k, v in rule.model_dump().items()}
-
-
-def test_paths_say_little_of_the_machine(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", "/home/alice")
-    paths = [tmp_path / "photos", "/home/alice/data/photos", "/mnt/photos"]
-    assert list(map(discreet, paths)) == ["photos", "~/data/photos", "/mnt/photos"]
+def test_a_stage_with_no_config_is_named(densenas, run):
+    (run / "budget-50pct/retrained/config.yaml").unlink()
+    assert repeat(Contents(run, {}, Session()))[1] == [
+        "budget-50pct/retrained has no config.yaml: add the flags that it was given."
+    ]

@@ -16,8 +16,8 @@ from PIL import Image
 import densenas as library
 from densenas import models
 from densenas.models.cards import cards
-from densenas.runs.config import Request
-from densenas.runs.yaml_files import file_layer
+from densenas.runs.config import Config
+from densenas.runs.overrides import from_file
 
 from commands import TINY
 from toys import parameter_count
@@ -47,7 +47,7 @@ def test_a_card_agrees_with_its_file_and_config(densenas, card):
     size = densenas("info", "--model", card.name, "--json").json
     assert (card.params, card.multi_adds) == (size["params"], size["multi_adds"])
     assert card.params <= most and list(card.psnr) == ["Set5", "Set14", "GB82"]
-    config = Request([file_layer(models.config_of(card.name))]).resolve()
+    config = Config.resolve(from_file(models.config_of(card.name)))
     assert card.scale == config.scale == scale
 
 
@@ -76,7 +76,7 @@ def test_a_card_has_the_true_score(densenas, card):
 
 @each_model
 def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
-    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
+    monkeypatch.setattr("densenas.runs.derivation.plot", lambda *_: None)
     options = ("--preset", "smoke", "--steps", 2, "--data", pictures, "--json")
     summary = densenas("retrain", "--model", card.name, *options).json
     assert (summary["retrained"]["steps"], summary["derived"]["params"]) == (2, card.params)

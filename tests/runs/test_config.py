@@ -1,8 +1,8 @@
 import pytest
 
 from densenas import DenseNASError
-from densenas.runs.config import Request
-from densenas.runs.yaml_files import file_layer, flag_layer
+from densenas.runs.config import Config, as_yaml
+from densenas.runs.overrides import from_file, from_flags, overlay
 
 TEXT = """\
 # Größer
@@ -21,7 +21,7 @@ def resolve(tmp_path):
     def call(content, *assignments, stored=None):
         path = tmp_path / "config.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Request([file_layer(path), flag_layer({}, assignments)]).resolve(stored)
+        return Config.resolve(overlay(from_file(path), from_flags({}, assignments)), stored or {})
 
     return call
 
@@ -89,7 +89,7 @@ def test_a_later_rule_replaces_an_earlier_one(resolve):
 
 def test_the_stored_copy_gives_the_same_configuration(resolve):
     config = resolve(TEXT, "data.train=[2024-01-01, 1e5x]")
-    assert resolve(config.to_yaml()) == config
+    assert resolve(as_yaml(config.flat())) == config
 
 
 def test_the_paper_preset_is_asdcns(resolve):

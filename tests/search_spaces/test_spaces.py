@@ -64,7 +64,7 @@ def test_143_connections_give_the_papers_363795_parameters():
 
 @pytest.mark.parametrize(("name", "connections"), [("rsdb", 144), ("cascade", 16), ("crdn", 160)])
 def test_each_crdn_space_searches_its_own_part(name, connections):
-    supernet = Space(name).build({"blocks": 1, "channels": 4, "growth": 2}, 2)
+    supernet = Space(name).build({"blocks": 1, "channels": 4, "growth": 2})
     assert Wiring(supernet).dense().connections == connections
 
 

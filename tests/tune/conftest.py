@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from densenas.cli.app import execute
-from densenas.runs.config import Request
+from densenas.runs.overrides import from_flags
 from densenas.runs.session import Session
-from densenas.runs.yaml_files import flag_layer
 from densenas.tune.plan import Plan
 
 OWN_CODE = """
@@ -79,7 +78,7 @@ def plan():
         file = Path("ranges.yaml")
         file.write_text(ranges or "")
         code = ["space=own.py:Net", "task=own.py:task", "preset=smoke"]
-        request = Request([flag_layer({}, [*code, *assignments])])
-        return Plan(request, None if ranges is None else file, max_params, {}, Session())
+        given = from_flags({}, [*code, *assignments])
+        return Plan(given, None if ranges is None else file, max_params, {}, Session())
 
     return make

@@ -6,8 +6,7 @@ import pytest
 from densenas.training.progress import Progress
 from densenas.tune.findings import recommend
 from densenas.tune.pruning import HALFWAY, Pruned, Pruner
-from densenas.tune.study import Study
-from densenas.tune.trial import Trial
+from densenas.tune.study import Study, Trial
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_the_sampler_makes_for_a_lower_loss(plan):
         ("space.width: {low: 1, high: 4, step: 0.5}", "whole number above zero"),
         ("derive.budget: {low: 20%, high: 50K}", "all as shares"),
         ("seed: {low: 1, high: 4}", "share one seed"),
-        ("data.patch: [8, 16]", "for images"),
+        ("data.patch: [8, 16]", "its own data"),
         ("retrain.lr: [1]", "given twice"),
     ],
 )
@@ -100,8 +100,8 @@ def test_the_usual_ranges_leave_out_what_the_user_fixed(plan):
 
 def test_a_size_limit_is_the_budget_unless_there_is_another_rule(plan):
     limited = plan(max_params="1.5K")
-    assert limited.setup.config.derive.budget == "1.5K"
+    assert limited.run.config.derive.budget == "1.5K"
     assert "derive.budget" not in limited.ranges
-    assert plan(None, "derive.budget=90%", max_params="2K").setup.config.derive.budget == "90%"
+    assert plan(None, "derive.budget=90%", max_params="2K").run.config.derive.budget == "90%"
     with pytest.raises(DenseNASError, match="takes a count"):
         plan(max_params="50%")

@@ -37,10 +37,10 @@ def test_a_study_that_is_stopped_again_and_again_equals_an_unbroken_one(tune, mo
 def test_a_signal_inside_the_users_code_does_not_fail_the_trial(tune, monkeypatch):
     build = Space.build
 
-    def interrupted(space, options, scale):
+    def interrupted(space, options):
         if options["width"] == 5:
             space.factory = lambda width: signal.raise_signal(signal.SIGTERM)
-        return build(space, options, scale)
+        return build(space, options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Space, "build", interrupted)

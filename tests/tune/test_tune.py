@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from densenas.cli.app import execute
-from densenas.runs.run_folder import RunFolder
+from densenas.runs.folder import newest_run
 
 RATES = "retrain.lr: {low: 1e-3, high: 0.3, log: true}\nspace.width: [3, 4]"
 
@@ -21,7 +21,7 @@ def test_the_best_config_repeats_its_trial_on_images(capfd):
     assert "study created" not in out + err
     assert "Quality by trial" in (study / "history.svg").read_text()
     assert (study / "history.png").read_bytes().startswith(b"\x89PNG")
-    assert RunFolder.newest() is None
+    assert newest_run() is None
 
     assert execute(["run", "--config", str(study / "best.yaml"), "--json"]) == 0
     again = json.loads(capfd.readouterr().out)

@@ -13,9 +13,10 @@ import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from densenas.digests import text_digest
 from densenas.errors import DenseNASError
 from densenas.files import atomic, write_text
-from densenas.tasks.sr.pairs import Pair, Source, text_digest
+from densenas.tasks.sr.pairs import Pair, Source
 
 FORMAT = 2
 _DECODERS = min(os.cpu_count() or 1, 4)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
+from densenas.digests import text_digest
 from densenas.errors import DenseNASError
 from densenas.tasks.sr import embedded
 from densenas.tasks.sr.cache import Cache
 from densenas.tasks.sr.copies import by_picture, reduced_copies
 from densenas.tasks.sr.folders import find_layout
-from densenas.tasks.sr.listing import listed
 from densenas.tasks.sr.metrics import smallest_side
 from densenas.tasks.sr.pairing import read_pairs
-from densenas.tasks.sr.pairs import Pair, text_digest
+from densenas.tasks.sr.pairs import Pair
 from densenas.tasks.sr.settings import DataSettings
+from densenas.text import listed
 
 _PICTURES_FOR_EACH_HELD_BACK = 24
 _MOST_HELD_BACK = 16

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from densenas.digests import text_digest, weights_digest
 from densenas.tasks.base import Batch, Part
 from densenas.tasks.sr.cache import Progress
-from densenas.tasks.sr.pairs import text_digest
-from densenas.tasks.sr.probing import weights_digest
 from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.tasks.sr.task import SuperResolution
 from densenas.tasks.sr.tiling import Enlarger

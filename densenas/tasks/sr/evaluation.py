@@ -6,12 +6,12 @@ from pathlib import Path
 
 from torch import nn
 
+from densenas.digests import text_digest
 from densenas.tasks.sr.cache import Cache, Progress
 from densenas.tasks.sr.dataset import read_folders, scorable
-from densenas.tasks.sr.listing import listed
 from densenas.tasks.sr.metrics import mean_scores, score
-from densenas.tasks.sr.pairs import text_digest
 from densenas.tasks.sr.tiling import Enlarger
+from densenas.text import listed
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,3 @@ class ScoringSet:
             seen=seen,
             notes=[*self.notes, warning] if seen else [*self.notes],
         )
-
-
-def evaluate_folder(
-    model: nn.Module, scale: int, folder: Path, *, trained_on: Collection[str] = ()
-) -> Scores:
-    """Scores `model` on the images under `folder`. `trained_on` is a task's list of that name."""
-    return ScoringSet(folder, scale).score(model, trained_on)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densenas.errors import DenseNASError
-from densenas.tasks.sr.listing import find_images, listed
+from densenas.tasks.sr.listing import find_images
+from densenas.text import listed
 
 _LARGE_FOLDER = re.compile(r"(^|[_ -])(hr|gt|gtmod\d+)$|^original$")
 _SMALL_FOLDER = re.compile(r"(^|[_ -])(lr|lq)(bic|bi)?([_ -].*|x\d)?$|^(bicubic[_ -]?)?x\d$")

@@ -1,10 +1,10 @@
 """Finding the images in a folder, and naming what is passed over."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from densenas.errors import DenseNASError
+from densenas.text import listed
 
 # Some of these cannot be decoded. They are listed so as to be named, and not silently left out.
 SUFFIXES = {
@@ -54,11 +54,6 @@ def find_images(folder: Path, *, without: Path | None = None) -> tuple[list[Path
         if paths
     ]
     return [path for path in found if path.suffix.lower() in SUFFIXES], notes
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _refuse(error: OSError) -> None:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from densenas.tasks.sr.cache import Cache
 from densenas.tasks.sr.folders import Layout
-from densenas.tasks.sr.listing import listed
 from densenas.tasks.sr.pairs import Files, Pair
 from densenas.tasks.sr.thumbnails import related
+from densenas.text import listed
 
 
 def read_pairs(

@@ -1,7 +1,6 @@
 """A large image with its small counterpart, and where such pairs come from."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -88,10 +87,6 @@ def digest(pixels: np.ndarray) -> str:
     hashed = hashlib.sha256(str(pixels.shape).encode())
     hashed.update(np.ascontiguousarray(pixels).data)
     return hashed.hexdigest()[:12]
-
-
-def text_digest(things: Iterable[object]) -> str:
-    return hashlib.sha256(ascii(list(things)).encode()).hexdigest()[:16]
 
 
 def file_stamp(path: Path) -> tuple[int, int, int]:

@@ -1,9 +1,7 @@
 """Finding out about a model: the inputs that it takes, how far it sees, and its weights."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +20,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients. Each layer gets its own mode back afterwards."""
     with mode(model, training=False), torch.no_grad():
         yield
-
-
-def weights_digest(model: nn.Module) -> str:
-    hashed = hashlib.sha256()
-    for tensor in chain(model.parameters(), model.buffers()):
-        hashed.update(tensor.detach().cpu().float().numpy().tobytes())
-    return hashed.hexdigest()
 
 
 def size_multiple(model: nn.Module, scale: int) -> int:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import nn
 
+from densenas.digests import text_digest, weights_digest
 from densenas.errors import DenseNASError
 from densenas.stored import JsonFile, write_json
-from densenas.tasks.sr.listing import MARKER, listed
-from densenas.tasks.sr.pairs import text_digest
-from densenas.tasks.sr.probing import weights_digest
+from densenas.tasks.sr.listing import MARKER
+from densenas.text import listed
 
 _KIND = "upscaling record"
 

@@ -22,6 +22,7 @@ from densenas.tasks.sr.patches import Crops, Patches, cut_ahead
 from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.tasks.sr.tiling import Enlarger
 from densenas.tasks.sr.zooms import with_zooms
+from densenas.text import counted
 
 # Validation is frequent, so it scores central crops. Sizes are those of the model's output.
 _VALIDATION_PIXELS = 400_000
@@ -48,15 +49,6 @@ class SuperResolution(BaseTask):
     metric = "psnr"
     higher_is_better = True
     replayable = True
-
-    notes: list[str]
-    """What the user should be told about the images."""
-
-    trained_on: list[str]
-    """Short hashes of the decoded training images."""
-
-    validated_on: dict[str, str]
-    """The names of the validation images, by hash."""
 
     def __init__(
         self,
@@ -89,10 +81,10 @@ class SuperResolution(BaseTask):
         self._crops = [self._centre(pair) for pair in images.validation[:_MOST_VALIDATED]]
         self.trained_on = sorted({pair.digest for pair in images.weights + images.alpha})
         self.validated_on = {pair.digest: pair.name for pair in images.validation}
-        self.notes = images.notes
+        self.validation, self.notes = images.validation, images.notes
         if len(images.validation) > _MOST_VALIDATED:
-            self.notes.append(
-                f"Validating on {_MOST_VALIDATED} of {len(images.validation)} images."
+            images.notes.append(
+                f"Validating on {_MOST_VALIDATED} of {len(self.validation)} images."
             )
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
@@ -133,8 +125,8 @@ class SuperResolution(BaseTask):
         return self._images.fingerprint
 
     def describe(self) -> str:
-        held = len(self.validated_on)
-        return f"{len(self.trained_on)} training and {held} validation image{'s' * (held != 1)}"
+        held = counted(len(self.validated_on), "validation image")
+        return f"{len(self.trained_on)} training and {held}"
 
     def _cut(self, part: Part, seed: int, number: int) -> Crops:
         random = np.random.default_rng([get_args(Part).index(part), number, seed % 2**64])

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from densenas.digests import text_digest
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import zoomed
 from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.pairs import Pair, pair_of, text_digest
+from densenas.tasks.sr.pairs import Pair, pair_of
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from skimage.color import rgb2ycbcr
 from densenas.errors import DenseNASError
 from densenas.tasks.sr import metrics
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.evaluation import ScoringSet, evaluate_folder
+from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.settings import DataSettings
 from densenas.tasks.sr.task import SuperResolution
 
@@ -42,7 +42,7 @@ def test_an_image_too_small_to_score_is_named(tmp_path, photo, save, scale):
     with pytest.raises(DenseNASError, match="too small"):
         ScoringSet(tmp_path, scale)
     save(tmp_path / "flat.png", np.full((side, side), 9, np.uint8))
-    scores = evaluate_folder(Bicubic(scale), scale, tmp_path)
+    scores = ScoringSet(tmp_path, scale).score(Bicubic(scale))
     assert (scores.images, scores.psnr) == (1, metrics.PERFECT_PSNR)
     assert "tiny.png" in scores.notes[0]
 
@@ -58,7 +58,7 @@ def test_an_image_that_was_trained_on_is_known_by_content(album, photo, save):
     task = SuperResolution(3, DataSettings(train=album([0, 1]), val=album([2], "val"), patch=8))
     folder = album([2, 3], "test")
     save(folder / "renamed.bmp", photo(1))
-    scores = evaluate_folder(Bicubic(2), 2, folder, trained_on=task.trained_on)
+    scores = ScoringSet(folder, 2).score(Bicubic(2), trained_on=task.trained_on)
     assert scores.seen == ["renamed.bmp"]
     assert "renamed.bmp" in scores.notes[0]
     assert scores.psnr == pytest.approx(np.mean([s["psnr"] for s in scores.per_image.values()]))
@@ -81,6 +81,6 @@ def test_a_set_is_fingerprinted_by_content(album):
     ],
 )
 def test_bicubic_scores_its_known_figures(outside_data, name, scale, psnr, ssim):
-    scores = evaluate_folder(Bicubic(scale), scale, outside_data / "test" / name)
+    scores = ScoringSet(outside_data / "test" / name, scale).score(Bicubic(scale))
     assert scores.psnr == pytest.approx(psnr, abs=0.002)
     assert scores.ssim == pytest.approx(ssim, abs=0.0002)

@@ -12,7 +12,7 @@ from torch import nn
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic, reduce
 from densenas.tasks.sr.distillation import ImageDistillation
-from densenas.tasks.sr.evaluation import evaluate_folder
+from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.pairs import pair_of
 from densenas.tasks.sr.patches import Patches
 from densenas.tasks.sr.settings import DataSettings, LossSettings
@@ -138,7 +138,7 @@ def test_validation_scores_small_images_as_evaluation_does(album):
     val = album([7, 8], "val", side=51)
     task = SuperResolution(2, DataSettings(train=album(range(2)), val=val))
     model = network().double()
-    scores = evaluate_folder(model, 2, val)
+    scores = ScoringSet(val, 2).score(model)
     assert task.evaluate(model) == {"psnr": scores.psnr, "ssim": scores.ssim, "linf": scores.linf}
     assert task.describe() == "2 training and 2 validation images"
 

@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
 
-from densenas.report.materials import Materials
-from densenas.report.scores import set_names
+from densenas.tasks.plugin import Panel, Picture
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.dataset import Dataset
-from densenas.tasks.sr.distillation import ImageDistillation
 from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.metrics import luminance, score
 from densenas.tasks.sr.pairs import Pair
+from densenas.tasks.sr.task import SuperResolution
 from densenas.tasks.sr.tiling import Enlarger
-from densenas.viz.sheet import Panel, error_map
+from densenas.text import short_names
+from densenas.viz import sheet
 
 SHOWN = 3
 SIDE = 72
@@ -26,29 +23,18 @@ CONTEXT = 24
 """Input pixels that the model sees around a crop."""
 
 
-@dataclass(frozen=True)
-class Crops:
-    rows: list[tuple[str, list[Panel]]]
-    ceiling: float
-    """The error in luminance, of 255, at which every map is brightest."""
-
-
-def crops(materials: Materials, sets: Sequence[ScoringSet]) -> Crops | None:
-    model, setup, teacher = materials.model, materials.setup, None
-    if model is None or (scale := model.blueprint.scale) is None:
-        return None
-    if sets:
-        each = math.ceil(SHOWN / len(sets))
-        named = zip(sets, set_names([images.folder for images in sets]), strict=True)
+def crops_panel(
+    model: nn.Module, scale: int, task: SuperResolution, tests: Sequence[ScoringSet]
+) -> Panel:
+    """Of the test images, or else of the task's validation images."""
+    teacher = None if tests else getattr(task, "teacher", None)
+    if tests:
+        each = math.ceil(SHOWN / len(tests))
+        named = zip(tests, short_names([images.folder for images in tests]), strict=True)
         pairs = [(f"{name}/{p.name}", p) for s, name in named for p in _spread(s.pairs, each)]
-    elif setup is not None:
-        teacher = setup.task.teacher if isinstance(setup.task, ImageDistillation) else None
-        data = setup.config.data
-        held = Dataset(data, 1 if teacher else scale, 1, Cache(data.cache, None)).validation
-        pairs = [(pair.name.removesuffix(" at 100%"), pair) for pair in _spread(held, SHOWN)]
     else:
-        return None
-    networks = {"bicubic": Bicubic(scale), "model": model.network}
+        pairs = [(p.name.removesuffix(" at 100%"), p) for p in _spread(task.validation, SHOWN)]
+    networks = {"bicubic": Bicubic(scale), "model": model}
     made = [
         _crop(pair, scale, networks | ({"teacher": teacher} if teacher else {}))
         for _, pair in pairs
@@ -56,15 +42,22 @@ def crops(materials: Materials, sets: Sequence[ScoringSet]) -> Crops | None:
     truth = "teacher" if teacher else "truth"
     errors = [{k: np.abs(luminance(c[k]) - luminance(c[truth])) for k in networks} for c in made]
     ceiling = max(math.ceil(max(np.percentile(own["bicubic"], 98) for own in errors)), 1)
-    rows = []
-    for (name, _), crop, error in zip(pairs, made, errors, strict=True):
+    rows, pictures = [], {}
+    for number, ((name, _), crop, error) in enumerate(zip(pairs, made, errors, strict=True), 1):
         psnr = {k: score(crop[k], crop[truth], 0)["psnr"] for k in networks}
-        panels = [Panel(k, f"{k.title()}, {psnr[k]:.2f} dB", crop[k]) for k in networks]
-        panels.append(Panel(truth, truth.title(), crop[truth]))
+        tiles = [sheet.Panel(k, f"{k.title()}, {psnr[k]:.2f} dB", crop[k]) for k in networks]
+        tiles.append(sheet.Panel(truth, truth.title(), crop[truth]))
         for k in networks:
-            panels.append(Panel(f"{k}-error", f"{k.title()}'s error", error_map(error[k], ceiling)))
-        rows.append((name, panels))
-    return Crops(rows, ceiling)
+            colours = sheet.error_map(error[k], ceiling)
+            tiles.append(sheet.Panel(f"{k}-error", f"{k.title()}'s error", colours))
+        rows.append((name, tiles))
+        pictures[name] = [
+            Picture(f"crop-{number}-{t.name}.png", t.caption, sheet.png(t.pixels)) for t in tiles
+        ]
+    text = "The most detailed square of each image, chosen with no regard to the model."
+    key = "Error in luminance, of 255: 0", sheet.error_colours(), f"{ceiling} or more"
+    files = {"crops.pdf": sheet.sheet_pdf(rows, ceiling)}
+    return Panel("crops", "Up close", f"{text} PSNR is that of the crop.", pictures, files, key)
 
 
 def busiest(pixels: np.ndarray, side: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Settings from YAML and from flags, as dotted keys that know where they were set."""
+"""The settings that a user gives in YAML and by flags, with where each was given."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +18,8 @@ class Given:
     is_flag: bool = False
 
 
-Layer = dict[str, Given]
-"""Values by `key` or `group.key`."""
+Overrides = dict[str, Given]
+"""By `key` or `group.key`."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -45,17 +45,17 @@ def read_yaml(path: Path) -> Any:
     return yaml.load(path.read_bytes(), _Loader)
 
 
-def file_layer(path: Path) -> Layer:
+def from_file(path: Path) -> Overrides:
     if not path.is_file():
         raise DenseNASError(f"There is no configuration file at {path}.")
     try:
         loader = _Loader(path.read_bytes())
         root = loader.get_single_node()
-        layer: Layer = {}
+        given: Overrides = {}
         for key, node, line in _leaves(loader, root, path) if root else ():
-            if key in layer:
+            if key in given:
                 raise DenseNASError(f"{path}, line {line}: '{key}' is given twice. Keep one.")
-            layer[key] = Given(loader.construct_object(node, deep=True), f"{path}, line {line}")
+            given[key] = Given(loader.construct_object(node, deep=True), f"{path}, line {line}")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "a tab. Use spaces" if "'\\t'" in str(error.problem) else error.problem
@@ -66,14 +66,14 @@ def file_layer(path: Path) -> Layer:
         raise DenseNASError(f"{path} holds a group that contains itself.") from None
     except yaml.YAMLError:
         raise DenseNASError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    if not layer:
+    if not given:
         raise DenseNASError(f"{path} holds no settings. Add some, or leave the file out.")
-    return layer
+    return given
 
 
-def flag_layer(values: Mapping[str, tuple[str, Any]], assignments: Iterable[str] = ()) -> Layer:
+def from_flags(values: Mapping[str, tuple[str, Any]], assignments: Iterable[str] = ()) -> Overrides:
     """From `{key: (flag, value)}`, where None is a flag not given, and from `--set key=value`."""
-    layer = {k: Given(v, flag, True) for k, (flag, v) in values.items() if v is not None}
+    given = {k: Given(v, flag, True) for k, (flag, v) in values.items() if v is not None}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
@@ -83,10 +83,37 @@ def flag_layer(values: Mapping[str, tuple[str, Any]], assignments: Iterable[str]
         except yaml.YAMLError:
             value = text
         for leaf, item in flatten({key: value}).items():
-            if leaf in layer and layer[leaf].value != item:
-                raise DenseNASError(f"{layer[leaf].origin} and --set both give {leaf}. Keep one.")
-            layer[leaf] = Given(item, "--set", True)
-    return layer
+            if leaf in given and given[leaf].value != item:
+                raise DenseNASError(f"{given[leaf].origin} and --set both give {leaf}. Keep one.")
+            given[leaf] = Given(item, "--set", True)
+    return given
+
+
+def group(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def value_of(given: Overrides, key: str, default: Any = None) -> Any:
+    return given[key].value if key in given else default
+
+
+def overlay(earlier: Overrides, later: Overrides) -> Overrides:
+    """Both, without the keys of `earlier` that cannot go with the rule in `later`."""
+    preset = value_of(earlier, "preset")
+    if "format" in earlier and preset and value_of(later, "preset", preset) != preset:
+        raise DenseNASError(
+            f"{later['preset'].origin}: preset: the file is a run's whole configuration, and "
+            "leaves a preset nothing to set."
+        )
+    latency, displaced = ["runtime", "input_size"], []
+    if value_of(later, "derive.threshold") is not None:
+        displaced += ["budget", "cost", *latency]
+    if value_of(later, "derive.budget") is not None:
+        displaced += ["threshold"]
+    if value_of(later, "derive.cost", "latency") != "latency":
+        displaced += latency
+    gone = {f"derive.{key}" for key in displaced}
+    return {key: given for key, given in earlier.items() if key not in gone} | later
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:

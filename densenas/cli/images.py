@@ -1,0 +1,88 @@
+"""The commands for pictures: `evaluate` and `upscale`. Heavy imports wait until one is called."""
+
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from densenas.cli.command import Device, ModelName, ModelSpace, Output, Run, command
+from densenas.cli.score_tables import Format, show_scores
+from densenas.cli.terminal import TerminalSession, say
+from densenas.errors import DenseNASError
+from densenas.runs.session import Session
+
+Scale = Annotated[
+    int | None, Option(min=2, max=8, metavar="N", help="Default: the model's, or else 2.")
+]
+_MODELS = "A run folder, model file, shipped model such as x2, or 'bicubic'. Repeatable."
+Models = Annotated[list[str] | None, Option("--model", metavar="MODEL", help=_MODELS)]
+
+
+@command()
+def evaluate(
+    session: Session,
+    json: bool,
+    data: Annotated[list[Path], Option(metavar="DIR", help="Images to score. Repeatable.")],
+    model: Models = None,
+    run: Run = None,
+    scale: Scale = None,
+    space: ModelSpace = None,
+    device: Device = "auto",
+    format: Annotated[Format, Option(help="How to print the table.")] = "table",
+) -> Output:
+    """Score models on folders of images.
+
+    Example: densenas evaluate --data Set5 --data Set14 --model bicubic --model runs/first
+    """
+    from densenas.cli.upscalers import open_upscalers
+    from densenas.runs.model_file import model_name
+    from densenas.tasks.sr.plugin import Upscaling
+
+    if json and format != "table":
+        raise DenseNASError("Give --json or --format, not both.")
+    names = [model_name(name, None, session) for name in model or []]
+    names += [model_name(None, run, session)] if run or not model else []
+    scale, upscalers = open_upscalers(names, scale, space, device)
+    sets = [Upscaling(scale=scale).test_set(folder, session.count) for folder in data]
+    rows: list[dict[str, Any]] = []
+    for images, name in product(sets, names):
+        session.count("Scoring", len(rows), len(sets) * len(names))
+        scores = vars(images.score(*upscalers[name]))
+        rows.append({"model": name, "data": str(images.folder), "scale": scale} | scores)
+    return rows[0] if len(rows) == 1 else {"results": rows}, lambda: show_scores(rows, format)
+
+
+@command()
+def upscale(
+    session: TerminalSession,
+    source: Annotated[Path, Argument(metavar="IN", help="A picture, or a folder of pictures.")],
+    out: Annotated[Path, Option("--out", metavar="OUT", help="The file or folder to write.")],
+    model: ModelName = None,
+    run: Run = None,
+    scale: Scale = None,
+    space: ModelSpace = None,
+    device: Device = "auto",
+) -> Output:
+    """Enlarge a picture, or a folder with its subfolders.
+
+    With no --model it uses the newest run, or where that cannot do the job, the shipped model of
+    --scale. --model also takes 'bicubic'. Files that exist are never replaced.
+
+    Example: densenas upscale photo.jpg --out big.png
+    """
+    from densenas.cli.upscalers import open_upscalers, upscaler_name
+    from densenas.tasks.sr.upscaling import upscale_path
+
+    name = upscaler_name(model, run, scale, session)
+    scale, upscalers = open_upscalers([name], scale, space, device)
+    progress = partial(session.count, "Upscaling")
+    done = upscale_path(upscalers[name][0], scale, source, out, progress=progress)
+    left = f"Left {len(done.skipped)} that were in {out} already." if done.skipped else ""
+    failed = {str(path): problem for path, problem in done.failed.items()}
+    session.note(*done.notes, left, *failed.values())
+    session.status = 1 if failed else 0
+    what = done.written[0] if len(done.written) == 1 else f"{len(done.written)} pictures to {out}"
+    document = {"written": done.written, "skipped": done.skipped, "failed": failed}
+    return document, lambda: say(f"Wrote {what}")

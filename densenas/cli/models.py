@@ -1,0 +1,130 @@
+"""The commands that describe models and spaces. Heavy imports wait until one is called."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from densenas.cli import summaries
+from densenas.cli.command import ModelName, ModelSpace, Output, Overwrite, Run, command
+from densenas.cli.terminal import say, show_table
+from densenas.errors import DenseNASError, refuse_existing
+from densenas.models import config_of, file_of
+from densenas.models.cards import cards
+from densenas.runs.overrides import Overrides
+from densenas.runs.session import Session
+
+
+@command()
+def plot(
+    session: Session,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help=".svg, .png, .pdf or .dot. Default: by the model.")
+    ] = None,
+    block: Annotated[
+        str | None, Option(metavar="NAME", help="One block or cascade, by name or number.")
+    ] = None,
+    model: ModelName = None,
+    run: Run = None,
+    space: ModelSpace = None,
+    overwrite: Overwrite = False,
+) -> Output:
+    """Draw the blocks of a model.
+
+    --model also takes a genotype.json.
+
+    Example: densenas plot --block 1 --out block.png
+    """
+    from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
+    from densenas.space.genotype import Genotype
+    from densenas.viz.graphs import plot
+
+    path = model_path(name := model_name(model, run, session))
+    is_genotype, in_run = path.suffix == ".json", (path.parent / "result.json").exists()
+    genotype = Genotype.load(path) if is_genotype else ModelFile.open(path, space).genotype
+    stem = "-".join(filter(None, ["blocks" if in_run else path.stem, block])).replace("/", "-")
+    picture = out or (Path() if is_shipped(name) else path.parent) / f"{stem}.svg"
+    if out or is_genotype or not (in_run and picture.exists()):  # A run's own is up to date.
+        refuse_existing(picture, overwrite)
+        plot(genotype, picture, block)
+    return {"picture": picture}, lambda: say(f"Picture: {picture}")
+
+
+@command()
+def export(
+    session: Session,
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    model: ModelName = None,
+    run: Run = None,
+    half: Annotated[bool, Option("--half", help="float16 weights, input and output.")] = False,
+    free_batch: Annotated[bool, Option("--free-batch", help="Take any batch size.")] = False,
+    space: ModelSpace = None,
+    overwrite: Overwrite = False,
+) -> Output:
+    """Write a model as one ONNX file.
+
+    A super-resolution model takes float 1×3×H×W in 0..1, for any H and W.
+
+    Example: densenas export --out model.onnx
+    """
+    from densenas.deploy.onnx_file import export, require_onnx
+    from densenas.runs.model_file import ModelFile, model_name, model_path
+
+    refuse_existing(out, overwrite)
+    if out.suffix.lower() != ".onnx":
+        raise DenseNASError(f"--out must end in .onnx, which {out} does not.")
+    require_onnx()
+    found = ModelFile.open(model_path(model_name(model, run, session)), space)
+    export(found.network, found.blueprint.example(), out, half=half, free_batch=free_batch)
+    return {"onnx": out}, lambda: say(f"Wrote {out}")
+
+
+@command("space", "task", "preset", "scale")
+def info(
+    given: Overrides,
+    session: Session,
+    model: ModelName = None,
+    run: Run = None,
+    genotype: Annotated[
+        Path | None, Option(metavar="FILE", help="With --space: count this genotype.")
+    ] = None,
+) -> Output:
+    """Count connections, parameters and multiply-adds.
+
+    Multiply-adds are for a 720p picture, or for one sample of your own task.
+
+    Example: densenas info --space asdcb --preset paper
+    """
+    from densenas.runs.commands import size
+
+    found = size(model, run, given, genotype, session)
+    return found, lambda: summaries.show_size(found)
+
+
+@command()
+def spaces() -> Output:
+    """List the installed search spaces, with their options.
+
+    Example: densenas spaces
+    """
+    from densenas.runs.spaces import Space, installed_spaces
+    from densenas.runs.tasks import plugin_class
+
+    found = [Space(name, plugin_class()().space_options()) for name in installed_spaces()]
+    rows = [(space.name, space.summary, ", ".join(space.defaults)) for space in found]
+    return (
+        {space.name: {"summary": space.summary, "options": space.defaults} for space in found},
+        lambda: show_table(["Space", "", "Options, for --set space.NAME=VALUE"], rows, labels=3),
+    )
+
+
+@command()
+def models() -> Output:
+    """List the trained models that come with densenas, for --model.
+
+    Example: densenas models
+    """
+    found = cards()
+    files = {c.name: {"file": file_of(c.name), "config": config_of(c.name)} for c in found}
+    return {c.name: asdict(c) | files[c.name] for c in found}, lambda: summaries.show_cards(found)

@@ -1,0 +1,106 @@
+"""What can be read from a run folder without its code or data."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from densenas.errors import DenseNASError
+from densenas.runs.session import Session
+from densenas.stored import JsonFile
+
+RUNS = Path("runs")
+SUPERNET = "search/supernet.safetensors"
+START = "start/inherited.safetensors"
+"""The copy that a run of `retrain --model` keeps of that model."""
+
+BY_CONTENT = {
+    "data": "the data has other content",
+    "weights": "the weights file differs",
+    "model": "the model differs",
+}
+"""The keys for which a run's identity holds a hash, and what a change of each means."""
+
+
+def is_run(path: Path) -> bool:
+    return (path / "run.json").is_file()
+
+
+def read_run(path: Path) -> dict[str, Any]:
+    if not is_run(path):
+        raise DenseNASError(f"{path} is not a run folder. Make one with 'densenas search'.")
+    return JsonFile(path / "run.json", "run").content
+
+
+def stored(path: Path | None, part: str = "settings") -> dict[str, Any]:
+    """A run's `settings` or `identity`. Empty where a new run may start."""
+    if path is not None and is_run(path):
+        return read_run(path)[part]
+    if path is not None and (path.is_file() or any(path.glob("[!.]*"))):
+        raise DenseNASError(f"{path} holds other files. Give --run a new or empty folder.")
+    return {}
+
+
+def new_folder(name: str) -> Path:
+    stem, numbers = f"{datetime.now():%Y%m%d-%H%M%S}-{name}", count(1)
+    while True:
+        path = RUNS / f"{stem}-{next(numbers)}".removesuffix("-1")
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+
+
+def newest_run(flags: str = "--run") -> Path | None:
+    runs = [file.parent for file in RUNS.glob("*/run.json") if b'"densenas"' in file.read_bytes()]
+    for run in runs:
+        try:
+            with FileLock(run / ".lock", timeout=0):
+                pass
+        except Timeout:
+            raise DenseNASError(f"{run} is in progress. Say which you mean with {flags}.") from None
+    return max(runs, key=lambda run: read_run(run)["created"], default=None)
+
+
+def named_or_newest(path: Path | None, session: Session, flags: str = "--run") -> Path:
+    if path is None:
+        if (path := newest_run(flags)) is None:
+            raise DenseNASError(
+                f"There is no run under ./runs. Start with 'densenas search', or give {flags}."
+            )
+        session.note(f"Using the newest run, {path}.")
+    read_run(path)
+    return path
+
+
+def has_model(path: Path) -> bool:
+    return (path / "current.json").is_file()
+
+
+def current_model(path: Path) -> Path:
+    read_run(path)
+    if not has_model(path):
+        raise DenseNASError(f"{path} has no model yet. Repeat its command with --run {path}")
+    return path / JsonFile(path / "current.json", "pointer").content["model"]
+
+
+def changes(
+    before: Mapping[str, Any], after: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, str]:
+    """What differs between two identities, in words, by key."""
+
+    def shown(identity: Mapping[str, Any], key: str) -> object:
+        return "not set" if identity.get(key) is None else identity[key]
+
+    # What was stored before a setting existed ran as its default does.
+    before = {key: value for key, value in defaults.items() if key in after} | dict(before)
+    return {
+        key: BY_CONTENT.get(key) or f"{key} is {shown(after, key)}, but was {shown(before, key)}"
+        for key in {**after, **before}
+        if before.get(key) != after.get(key)
+        # Any other key that only one side knows is of another version, unless it is a space's.
+        and (key.startswith("space.") or (key in before and key in after))
+    }

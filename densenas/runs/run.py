@@ -1,0 +1,234 @@
+"""A run: the networks and the task that a configuration describes, and the folder for its work."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import FileLock, Timeout
+from torch import nn
+
+from densenas.deploy.latency import sized
+from densenas.deploy.onnx_file import require_onnx
+from densenas.digests import file_digest
+from densenas.errors import DenseNASError
+from densenas.files import remove_partial_files, write_text
+from densenas.graph.running import mode, placed_like, quiet_trial, seeded
+from densenas.runs import folder
+from densenas.runs.blueprint import Blueprint
+from densenas.runs.config import Config, as_yaml
+from densenas.runs.model_file import read_model
+from densenas.runs.overrides import group
+from densenas.runs.results import DerivationResult, TrainingResult
+from densenas.runs.session import Session
+from densenas.shrinking.derivation import Deriver
+from densenas.shrinking.rule import Rule
+from densenas.space.relaxing.relax import skipped
+from densenas.space.wiring import Wiring
+from densenas.stored import write_json
+from densenas.tasks.base import BaseTask, validate
+from densenas.training.devices import pick_device
+
+Result = TypeVar("Result", TrainingResult, DerivationResult)
+
+USUAL_BUDGETS = {"quick": "33%"}
+"""What a preset derives to when the user gives neither a budget nor a threshold."""
+
+
+class Run:
+    """Each part is made when it is first needed. `start` is the file of a model to fine-tune."""
+
+    path = Path()
+    """Set by `opened`."""
+
+    def __init__(self, config: Config, session: Session, start: Path | None = None) -> None:
+        self.config, self.plugin, self.session, self.start = config, config.plugin, session, start
+        self.device = pick_device(config.device)
+
+    def but(self, **changes: Any) -> "Run":
+        """In the same folder. It keeps the tasks, and so a teacher, unless those change."""
+        other = Run(self.config.but(**changes), self.session, self.start)
+        other.path = self.path
+        if other.plugin == self.plugin:
+            other.task, other.retraining_task = self.task, self.retraining_task
+        return other
+
+    @cached_property
+    def task(self) -> BaseTask:
+        if self.plugin.perfect_score is not None and self.config.weights is None:
+            raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
+        with seeded(0):  # so that data which a task draws at random is the same when a run resumes
+            return self.plugin.build(self._original, self.session.count)
+
+    @cached_property
+    def retraining_task(self) -> BaseTask:
+        values, keys = self.config.located(), self.plugin.retraining_keys
+        own = {key: values[other] for key, other in keys.items() if values[other] is not None}
+        return Run(Config.of(values | own), self.session, self.start).task if own else self.task
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        if examples := self.plugin.examples():
+            return self._bare.taking(*examples)
+        return self._bare if self._bare.cost_inputs else self._bare.taking(self.task.example())
+
+    def supernet(self) -> nn.Module:
+        """As a search starts from it."""
+        return self.blueprint.supernet(self.config.seed, self.config.weights)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        """For names and costs."""
+        return self.blueprint.wiring(self.supernet())
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether there is a supernet to derive from: a finished search, or no need of one."""
+        return not self.config.search.steps or bool(self.finished(TrainingResult, "search"))
+
+    @cached_property
+    def trained_supernet(self) -> tuple[nn.Module, list[str]]:
+        """With the hashes of its training samples. Without a search, it is the network as given."""
+        if not self.has_weights:
+            raise DenseNASError(
+                f"{self.path} has no finished search. Run: densenas search --run {self.path}"
+            )
+        if self.config.search.steps:
+            return self.blueprint.searched_supernet(self.path / folder.SUPERNET)
+        return self.supernet(), list(self.task.trained_on)
+
+    @cached_property
+    def deriver(self) -> Deriver:
+        return Deriver(self.trained_supernet[0].to(self.device), self.task, self.config.seed)
+
+    @cached_property
+    def rule(self) -> Rule:
+        """The settings of `derive`, with the threshold or budget that they come to."""
+        usual_budget = USUAL_BUDGETS.get(self.config.preset)
+        rule, notes = self.checked_rule().resolved(self.wiring, usual_budget)
+        self.session.note(*notes)
+        return rule
+
+    def checked_rule(self) -> Rule:
+        rule = self.config.derive
+        if self.config.model is not None:
+            raise DenseNASError(
+                f"These settings train on from the model {self.config.model}, with no search. "
+                "Use 'densenas retrain', or another --run or --config."
+            )
+        if rule.cost == "latency":
+            sized(self.blueprint.example(), rule.input_size)
+        if rule.runtime == "onnx":
+            require_onnx()
+        return rule
+
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """Their validation metrics, unless those would be against a teacher."""
+        networks = self.plugin.baselines() if self.plugin.perfect_score is None else {}
+        return {name: validate(network, self.task) for name, network in networks.items()}
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the result: the settings, with files known by content and not by place."""
+        places = {"device", "format", *self.plugin.locations}
+        values = {key: value for key, value in self.config.flat().items() if key not in places}
+        files = {"weights": self.config.weights, "model": self.start}
+        values |= {key: file_digest(file) for key, file in files.items() if file}
+        return values | {"data": self.task.fingerprint()}
+
+    def check(self) -> None:
+        """Refuses what would fail later, before any work starts."""
+        network, task = self.wiring.module, self.retraining_task
+        unsearched = [f"Not searched: {name}: {why}" for name, why in skipped(network).items()]
+        self.session.note(task.describe() and f"Data: {task.describe()}.", *task.notes, *unsearched)
+        batch = placed_like(network, next(task.batches("all", 0)))
+        try:
+            with mode(network, training=False), torch.no_grad(), quiet_trial():
+                task.batch_loss(network, batch)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise DenseNASError(f"The network does not fit the task's batches: {cause}") from error
+
+    def refuse_changes(self, path: Path | None, changeable: tuple[str, ...]) -> None:
+        """`changeable` are the keys and groups in which a command may differ from its run."""
+        before = folder.stored(path, "identity") or self.identity
+        changes = folder.changes(before, self.identity, self.config.defaults())
+        if forbidden := [text for key, text in changes.items() if group(key) not in changeable]:
+            is_rule = all(text.startswith("derive.") for text in forbidden)
+            fix = "For another rule use 'densenas derive'" if is_rule else "Use another --run"
+            raise DenseNASError(
+                f"{path} was started with other settings: {'; '.join(forbidden[:4])}.\n"
+                f"{fix}, or go back to the run's own settings."
+            )
+
+    @contextmanager
+    def opened(self, path: Path | None, changeable: tuple[str, ...] = ()) -> Iterator[None]:
+        """Locks the run at `path`, or a new one. Call it only once all else has been checked."""
+        self.refuse_changes(path, changeable)
+        self.path = path or folder.new_folder(self.config.space["name"].rpartition(":")[2])
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=1)  # freed if its holder dies
+        except Timeout:
+            raise DenseNASError(
+                f"Another process is working on {self.path}. Wait for it, or use another --run."
+            ) from None
+        with lock:
+            remove_partial_files(self.path)
+            self.refuse_changes(self.path, changeable)  # another process may have come first
+            if not folder.is_run(self.path) and self.session.run is None:
+                self.session.note(f"Run folder: {self.path}")
+            self._record()
+            self.session.run = self.session.run or self.path
+            yield
+
+    def write_config(self, stage: str, values: Mapping[str, Any]) -> None:
+        """What repeats a stage: its own settings, or for the stage "" the whole run's."""
+        file, text = self.path / stage / "config.yaml", f"# For --config.\n{as_yaml(values)}"
+        if not file.exists() or file.read_bytes() != text.encode():
+            write_text(file, text)
+
+    def finished(self, kind: type[Result], stage: str) -> Result | None:
+        """Work whose model has been deleted is done again, from its checkpoint if it has one."""
+        result = kind.find(self.path / stage)
+        is_lost = result and result.model and not (self.path / result.model).exists()
+        return None if is_lost else result
+
+    def point_to(self, result: TrainingResult | DerivationResult) -> None:
+        """Makes the result's model the one that the folder stands for."""
+        write_json(self.path / "current.json", "pointer", {"model": result.model})
+
+    @cached_property
+    def _bare(self) -> Blueprint:
+        """A model keeps the shape that its first task gave it, under a task that gives none."""
+        own = {"space": self.config.space["name"], "options": self.config.options}
+        if self.start and not self.plugin.space_options():
+            return read_model(self.start)[0].blueprint.but(**own)
+        return Blueprint(**own, task_options=self.plugin.space_options())
+
+    def _original(self) -> nn.Module:
+        return self._bare.original(self.config.seed, self.config.weights)
+
+    def _record(self) -> None:
+        """Writes a new run's settings, or where an old run's files have moved to."""
+        now, packages = self.config.flat(), ("densenas", "torch", "numpy")
+        record: dict[str, Any] = {
+            "created": datetime.now().astimezone().isoformat(),
+            "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+            "settings": now,
+            "identity": self.identity,
+        }
+        before = folder.read_run(self.path) if folder.is_run(self.path) else {}
+        record |= before
+        for content, keys in {"data": self.plugin.locations, "weights": ("weights",)}.items():
+            if record["identity"][content] == self.identity[content]:
+                record["settings"] = record["settings"] | {key: now[key] for key in keys}
+        if record != before:
+            write_json(self.path / "run.json", "run", record)
+        if record != before or not (self.path / "config.yaml").exists():
+            self.write_config("", record["settings"])

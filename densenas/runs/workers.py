@@ -1,0 +1,52 @@
+"""Under torchrun, rank 0 runs the command and owns its folder. The others only join trainings."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from densenas.runs.config import Config
+from densenas.runs.run import Run
+from densenas.runs.session import Session
+from densenas.training import ranks
+from densenas.training.loop import Loop, Outcome
+from densenas.training.progress import Callback
+
+
+@contextmanager
+def leading(session: Session) -> Iterator[None]:
+    """Only rank 0 enters. The other ranks serve its calls of `train`, and then exit."""
+    ranks.join()
+    if ranks.rank() > 0:
+        while job := _broadcast(None):
+            settings, start, path, make_loop, checkpoint = job
+            run = Run(Config.of(settings), session, start)
+            run.path = path
+            _run_loop(make_loop(run), session, checkpoint, ())
+        raise SystemExit
+    try:
+        yield
+    finally:
+        if not session.is_training:  # A training that fails or stops does so on every rank.
+            _broadcast(None)
+
+
+def train(
+    run: Run, make_loop: Callable[[Run], Loop], checkpoint: Path, callbacks: Sequence[Callback]
+) -> tuple[Loop, Outcome]:
+    """Runs a loop on every rank. `make_loop` must pickle."""
+    _broadcast((run.config.located(), run.start, run.path, make_loop, checkpoint))
+    run.session.is_training = True
+    loop = make_loop(run)
+    outcome = _run_loop(loop, run.session, checkpoint, [run.session.progress, *callbacks])
+    run.session.is_training = False
+    return loop, outcome
+
+
+def _run_loop(loop: Loop, session: Session, file: Path, callbacks: Sequence[Callback]) -> Outcome:
+    with session.saving_first():
+        return loop.run(callbacks, file, session.should_stop)
+
+
+def _broadcast(job: Any) -> Any:
+    return ranks.on_first(lambda: job)
