@@ -16,7 +16,11 @@ Measure = Literal["params", "multi_adds"]
 
 @dataclass(frozen=True)
 class Cost:
-    """Parameters, and the multiply-adds of convolutions and matrix products for one input."""
+    """Parameters, and the multiply-adds of convolutions and matrix products for one input.
+
+    >>> Cost(10, 200) + Cost(params=5)
+    Cost(params=15, multi_adds=200)
+    """
 
     params: int = 0
     multi_adds: int = 0

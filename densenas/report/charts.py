@@ -78,11 +78,10 @@ class Charts:
         return size_chart(points, self._label, self._baseline if shown else None)
 
     def controls(self) -> Files | None:
-        if self.contents.comparison is None:
-            return None
-        rows = [row for row in self.contents.comparison["contenders"] if row["lead"]]
-        leads = {row["name"]: (row["lead"]["mean"], row["lead"]["interval"]) for row in rows}
-        return leads_chart(leads, f"Lead of the searched wiring, {self.metric.label}")
+        rows = self.contents.comparison["contenders"] if self.contents.comparison else []
+        leads = {r["name"]: (r["lead"]["mean"], r["lead"]["interval"]) for r in rows if r["lead"]}
+        label = f"Lead of the searched wiring, {self.metric.label}"
+        return leads_chart(leads, label) if leads else None
 
     @property
     def _label(self) -> str:

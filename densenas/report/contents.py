@@ -188,15 +188,11 @@ class Contents:
         return max(found, key=fullness, default=None)
 
 
-def _trainings(run: Path, derived: DerivationResult) -> list[Training]:
-    def training(folder: Path) -> Training:
-        stored = JsonFile(folder / "settings.json", "training").content
+def _trainings(run: Path, derived: DerivationResult) -> Iterator[Training]:
+    for own in sorted(file.parent for file in (run / derived.name).glob("*/settings.json")):
+        stored = JsonFile(own / "settings.json", "training").content
         identity, places = stored["identity"], stored.get("places", {})
-        history, result = _history(folder), TrainingResult.find(folder)
-        return Training(derived, folder.name, identity, places, history, result)
-
-    files = (run / derived.name).glob("*/settings.json")
-    return [training(folder) for folder in sorted(file.parent for file in files)]
+        yield Training(derived, own.name, identity, places, _history(own), TrainingResult.find(own))
 
 
 def _history(folder: Path) -> list[Record]:

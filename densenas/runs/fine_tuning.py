@@ -34,7 +34,7 @@ def fine_tuning(path: Path | None, given: Overrides, session: Session) -> tuple[
         file = model_path(name if is_gone else place)
     space = given.get("space.name")  # Only a flag may name code to run.
     model = ModelFile.open(file, str(space.value) if space and space.is_flag else None)
-    if stored and folder.stored(path, "identity").get("model") != file_digest(file):
+    if stored and folder.stored(path, "identity").get("model") != file_digest(file)[:16]:
         fix = ", or drop --model to go on with it" if stored.get("model") else ""
         raise DenseNASError(f"{path} did not start from this model. Use another --run{fix}.")
     run = Run(_config(model.blueprint, stored, given).but(model=place), session, file)

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,8 +62,9 @@ class Run:
     def task(self) -> BaseTask:
         if self.plugin.perfect_score is not None and self.config.weights is None:
             raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
+        original = partial(self._bare.original, self.config.seed, self.config.weights)
         with seeded(0):  # so that data which a task draws at random is the same when a run resumes
-            return self.plugin.build(self._original, self.session.count)
+            return self.plugin.build(original, self.session.count)
 
     @cached_property
     def retraining_task(self) -> BaseTask:
@@ -138,7 +139,7 @@ class Run:
         places = {"device", "format", *self.plugin.locations}
         values = {key: value for key, value in self.config.flat().items() if key not in places}
         files = {"weights": self.config.weights, "model": self.start}
-        values |= {key: file_digest(file) for key, file in files.items() if file}
+        values |= {key: file_digest(file)[:16] for key, file in files.items() if file}
         return values | {"data": self.task.fingerprint()}
 
     def check(self) -> None:
@@ -210,9 +211,6 @@ class Run:
         if self.start and not self.plugin.space_options():
             return read_model(self.start)[0].blueprint.but(**own)
         return Blueprint(**own, task_options=self.plugin.space_options())
-
-    def _original(self) -> nn.Module:
-        return self._bare.original(self.config.seed, self.config.weights)
 
     def _record(self) -> None:
         """Writes a new run's settings, or where an old run's files have moved to."""

@@ -18,7 +18,11 @@ Part = Literal["weights", "alpha", "all"]
 
 
 class BaseTask(ABC):
-    """Supplies batches, a loss and metrics."""
+    """Supplies batches, a loss and metrics. Subclass it where `Task` does not fit.
+
+    >>> import densenas
+    >>> assert isinstance(densenas.SuperResolution(), densenas.BaseTask)
+    """
 
     metric: str
     """The figure of `evaluate` by which models are compared."""

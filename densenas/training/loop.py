@@ -34,6 +34,11 @@ GPU_REPORT_STEPS = 50
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a search or a retraining returns.
+
+    >>> outcome = Outcome({"loss": 0.5}, steps=100, history=[])
+    """
+
     metrics: dict[str, float]
     """Validation metrics of the weights that the model is left with."""
     steps: int

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from densenas.files import write_text
 from densenas.runs.config import as_yaml
@@ -100,5 +101,5 @@ def _write_files(findings: Findings, folder: Path, plan: Plan) -> None:
 
 
 def _points(trials: list[Trial]) -> list[TrialPoint]:
-    ended = [trial for trial in trials if trial.state != "running"]
+    ended: list[Any] = [trial for trial in trials if trial.state != "running"]
     return [TrialPoint(trial.number, trial.state, trial.quality, trial.params) for trial in ended]

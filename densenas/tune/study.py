@@ -70,7 +70,9 @@ class Study:
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock:
             stored = self.read()
-            if stored and (differences := _differences(stored, record, plan)):
+            keys = sorted({*stored.get("ranges", ()), *plan.written_ranges})
+            before, after = _deciding(stored or record, keys), _deciding(record, keys)
+            if differences := [*changes(before, after, plan.run.config.defaults()).values()]:
                 raise DenseNASError(
                     f"{self.path} was started with other settings: {'; '.join(differences[:4])}.\n"
                     "Use another --run, or go back to the study's own settings."
@@ -83,12 +85,8 @@ class Study:
             write_json(self._file, "study", {"trials": total} | record)
 
     @property
-    def total(self) -> int:
-        return self.read()["trials"]
-
-    @property
     def finished(self) -> bool:
-        return sum(trial.state != "running" for trial in self.trials()) >= self.total
+        return sum(trial.state != "running" for trial in self.trials()) >= self.read()["trials"]
 
     def folder(self, number: int) -> Path:
         """A trial's run folder."""
@@ -112,7 +110,8 @@ class Study:
                 trials = self.trials()
                 running = (trial for trial in trials if trial.state == "running")
                 trial = next((t for t in running if self._hold(t.number, held)), None)
-                if trial is None and len(trials) < self.total and self._hold(len(trials), held):
+                has_room = len(trials) < self.read()["trials"]
+                if trial is None and has_room and self._hold(len(trials), held):
                     trial = propose(trials)
                     self.save(trial)
             yield trial
@@ -129,11 +128,6 @@ class Study:
         return self.folder(number).with_suffix(".json")
 
 
-def _differences(before: dict[str, Any], after: dict[str, Any], plan: Plan) -> list[str]:
-    keys = sorted(before["ranges"].keys() | after["ranges"].keys())
-
-    def deciding(record: dict[str, Any]) -> dict[str, Any]:
-        ranges = {f"the range of {key}": record["ranges"].get(key) for key in keys}
-        return {"--max-params": record["max_params"]} | ranges | record["identity"]
-
-    return list(changes(deciding(before), deciding(after), plan.run.config.defaults()).values())
+def _deciding(record: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    ranges = {f"the range of {key}": record["ranges"].get(key) for key in keys}
+    return {"--max-params": record["max_params"]} | ranges | record["identity"]

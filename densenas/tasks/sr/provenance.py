@@ -1,12 +1,11 @@
 """The record of what made each picture in an output folder, so that stale ones are not kept."""
 
-import hashlib
 import os
 from pathlib import Path
 
 from torch import nn
 
-from densenas.digests import text_digest, weights_digest
+from densenas.digests import file_digest, text_digest, weights_digest
 from densenas.errors import DenseNASError
 from densenas.stored import JsonFile, write_json
 from densenas.tasks.sr.listing import MARKER
@@ -50,7 +49,6 @@ def _recorded(marker: Path) -> dict[str, str]:
 
 def _file_digest(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError:  # It is named when its turn comes, and must not stop the others.
         return ""
