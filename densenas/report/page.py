@@ -16,7 +16,7 @@ from densenas.report.scores import Scored, boards_on, gap, leading_metric, valid
 from densenas.runs.results import size_of
 from densenas.runs.verdict import CONTENDERS
 from densenas.space.genotype import Genotype
-from densenas.tasks.plugin import Metric, TestSet
+from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import amount, counted, short_names, worded
 from densenas.viz.blocks import group_junctions, relative, title
 from densenas.viz.graphs import each_and_all
@@ -26,7 +26,7 @@ _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
 
 
 def page(
-    contents: Contents, tests: Sequence[TestSet], scored: Scored, folder: str
+    contents: Contents, tests: Sequence[HeldOut], scored: Scored, folder: str
 ) -> tuple[str, dict[str, bytes]]:
     """The HTML, and the figures by their names in `folder`.
 

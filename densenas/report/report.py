@@ -12,7 +12,7 @@ from densenas.report.contents import Contents
 from densenas.report.page import page
 from densenas.report.scores import Scored
 from densenas.runs.run import Run
-from densenas.tasks.plugin import TestSet
+from densenas.tasks.plugin import HeldOut
 from densenas.training.devices import pick_device
 
 PAGE = "report.html"
@@ -46,7 +46,7 @@ def report(
     return _write(contents, out or contents.path / PAGE, tests)
 
 
-def report_after_run(run: Run, model: str, tests: Sequence[TestSet], scored: Scored) -> Path | None:
+def report_after_run(run: Run, model: str, tests: Sequence[HeldOut], scored: Scored) -> Path | None:
     """A fault in drawing must not cost the run its result."""
     try:
         code = {"space.name": run.config.space["name"], "task": run.config.task}
@@ -63,7 +63,7 @@ def figures_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}-figures")
 
 
-def _write(contents: Contents, out: Path, tests: Sequence[TestSet], scored: Scored = ()) -> Report:
+def _write(contents: Contents, out: Path, tests: Sequence[HeldOut], scored: Scored = ()) -> Report:
     folder = figures_folder(out)
     html, files = page(contents, tests, scored, folder.name)
     ours = re.compile(f"{_OURS}|{contents.plugin.panel_files}")

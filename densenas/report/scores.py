@@ -7,7 +7,7 @@ from typing import Any
 from densenas.report.contents import Contents
 from densenas.runs import folder
 from densenas.runs.model_file import ModelFile
-from densenas.tasks.plugin import Metric, TestSet
+from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import counted, short_names
 
 Metrics = dict[str, float]
@@ -45,7 +45,7 @@ def validation_board(contents: Contents) -> Board | None:
     return Board(samples, contents.metrics, seen, baselines, dense, start, is_validation=True)
 
 
-def boards_on(tests: Sequence[TestSet], contents: Contents, scored: Scored) -> list[Board]:
+def boards_on(tests: Sequence[HeldOut], contents: Contents, scored: Scored) -> list[Board]:
     if not tests or (model := contents.model_file) is None:
         return []
     plugin, device = contents.plugin, next(model.network.parameters()).device

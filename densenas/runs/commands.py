@@ -18,7 +18,7 @@ from densenas.runs.session import Session
 from densenas.runs.tasks import plugin_class
 from densenas.shrinking.rule import Rule
 from densenas.space.genotype import Genotype
-from densenas.tasks.plugin import TestSet
+from densenas.tasks.plugin import HeldOut
 
 
 @dataclass
@@ -61,7 +61,7 @@ def search(run: Run) -> Summary:
     return summary
 
 
-def all_stages(run: Run, tests: Sequence[TestSet]) -> Summary:
+def all_stages(run: Run, tests: Sequence[HeldOut]) -> Summary:
     summary = search(run)
     summary.retrained = training.retrain(run, summary.derived, current=True)
     summary.baselines, file = run.baselines(), run.path / summary.retrained.model
@@ -73,7 +73,7 @@ def all_stages(run: Run, tests: Sequence[TestSet]) -> Summary:
     return summary
 
 
-def score(run: Run, file: Path, test: TestSet) -> dict[str, Any]:
+def score(run: Run, file: Path, test: HeldOut) -> dict[str, Any]:
     model = ModelFile.open(file, run.config.space["name"])
     return vars(test.score(model.for_inference(run.device), model.trained_on))
 

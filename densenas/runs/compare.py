@@ -21,7 +21,7 @@ from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
 from densenas.space.genotype import Genotype
 from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
-from densenas.tasks.plugin import TestSet
+from densenas.tasks.plugin import HeldOut
 
 WIDTH_OPTIONS = ("channels", "growth", "width")
 _NO_WIDTH = f"the space has no option ({', '.join(WIDTH_OPTIONS)}) that brings it to this cost"
@@ -122,7 +122,7 @@ def _widest_space(
     return space(width) if width else None
 
 
-def _entry(run: Run, derived: DerivationResult, result: Any, tests: Sequence[TestSet]) -> Entry:
+def _entry(run: Run, derived: DerivationResult, result: Any, tests: Sequence[HeldOut]) -> Entry:
     model, metric, scores = run.path / result.model, run.task.metric, {}
     for test in tests:
         # Kept beside the model, so that a resumed comparison does not score it again.

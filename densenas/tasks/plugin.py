@@ -62,7 +62,7 @@ class Panel:
     """The text before a colour bar, its colours, and the text after it."""
 
 
-class TestSet(Protocol):
+class HeldOut(Protocol):
     folder: Path
     fingerprint: str
     notes: list[str]
@@ -127,11 +127,11 @@ class TaskPlugin(Settings):
         """Simple methods that a model should beat, by name. Charts show the first."""
         return {}
 
-    def test_set(self, folder: Path, progress: Counter) -> TestSet:
+    def test_set(self, folder: Path, progress: Counter) -> HeldOut:
         raise DenseNASError(f"This task brings its own data, and cannot score {folder}. Drop it.")
 
     def panels(
-        self, model: nn.Module, task: BaseTask | None, tests: Sequence[TestSet]
+        self, model: nn.Module, task: BaseTask | None, tests: Sequence[HeldOut]
     ) -> list[Panel]:
         """`task` is None if its data has gone."""
         return []
