@@ -23,6 +23,17 @@ def select_channels(steps: nn.Sequential, channels: Tensor, total: int) -> nn.Se
     return selected
 
 
+def shared_parameters(steps: nn.Sequential) -> int:
+    """How many parameters `select_channels` keeps whatever the channels, as a PReLU's one slope."""
+    whole = [
+        step
+        for step in steps
+        if not isinstance(step, NORMS)
+        and not (isinstance(step, nn.PReLU) and step.num_parameters > 1)
+    ]
+    return sum(parameter.numel() for parameter in nn.ModuleList(whole).parameters())
+
+
 def _narrow(step: nn.Module, channels: Tensor, total: int, features: int) -> int:
     # After a flatten, one channel is several features.
     each = features // total

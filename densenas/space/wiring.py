@@ -12,6 +12,7 @@ from torch import fx, nn
 from densenas.errors import DenseNASError, suggestion
 from densenas.graph.cost import Cost, count_multi_adds
 from densenas.space.aliasing import held_parameters, mutates_input, protect_sources
+from densenas.space.channelwise import shared_parameters
 from densenas.space.genotype import (
     STATES,
     Genotype,
@@ -125,7 +126,10 @@ class Wiring:
         return Cost(multi_adds=self._multi_adds.get(node.name, 0))
 
     def junction_cost(self, name: str, states: States) -> Cost:
-        return sum((self._connection_costs[name, s][state] for s, state in states.items()), Cost())
+        # The full and the pointwise layer each get a copy of the steps.
+        shared = shared_parameters(self.junctions[name].steps) * len({*states.values()} - {"cut"})
+        own = (self._connection_costs[name, source][state] for source, state in states.items())
+        return sum(own, Cost(shared))
 
     @cached_property
     def _operations(self) -> tuple[Operation, ...]:
@@ -152,7 +156,8 @@ class Wiring:
         for name, junction in self.junctions.items():
             weight, taps = junction.layer.weight, math.prod(junction.kernel)
             positions = self._multi_adds.get(self.nodes[name].name, 0) // weight.numel()
-            per_channel = sum(p.numel() for p in junction.steps.parameters()) // junction.channels
+            in_steps = sum(parameter.numel() for parameter in junction.steps.parameters())
+            per_channel = (in_steps - shared_parameters(junction.steps)) // junction.channels
             for (source, channels), width in zip(
                 junction.sources.items(), junction.widths, strict=True
             ):
