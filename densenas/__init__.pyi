@@ -25,6 +25,7 @@ from .tasks.sr.settings import DataSettings as DataSettings
 from .tasks.sr.task import SuperResolution as SuperResolution
 from .training.loop import Outcome as Outcome
 from .training.progress import Progress as Progress
+from .training.progress import ProgressBar as ProgressBar
 from .training.progress import TensorBoard as TensorBoard
 from .training.retraining import retrain as retrain
 from .viz.graphs import plot as plot

@@ -22,7 +22,14 @@ class AlphaGradient:
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
-        self._junctions = searched_junctions(stepper.model).values()
+        # A gate scales its layer's weight, so a frozen layer's α must stay too.
+        self._junctions = [
+            junction
+            for junction in searched_junctions(stepper.model).values()
+            if junction.alpha is not None
+            and junction.alpha.requires_grad
+            and junction.layer.weight.requires_grad
+        ]
         self.alphas = [junction.alpha for junction in self._junctions if junction.alpha is not None]
         self._compiled_call = stepper.compiled(self._call)
 
@@ -68,5 +75,5 @@ class AlphaGradient:
         buffers = {name: buffer.clone() for name, buffer in self.stepper.model.named_buffers()}
         return self.stepper.loss(partial(call, weights | buffers), batch)
 
-    def _call(self, replaced: dict[str, Tensor], *inputs: Any) -> Any:
-        return functional_call(self.stepper.model, replaced, inputs)
+    def _call(self, replaced: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        return functional_call(self.stepper.model, replaced, args, kwargs)

@@ -43,7 +43,7 @@ class Search(Loop):
         model: nn.Module,
         task: BaseTask,
         settings: SearchSettings,
-        seed: int = 0,
+        seed: int | None = 0,
         device: str | torch.device = "auto",
         threshold: float = DEFAULT_THRESHOLD,
     ) -> None:
@@ -51,9 +51,10 @@ class Search(Loop):
         super().__init__(model, task, settings, seed, device)
         self.threshold = threshold
         self.gradient = AlphaGradient(self.stepper)
-        self.alpha_optimizer = adam(self.gradient.alphas, lr=settings.alpha_lr, betas=(0.5, 0.999))
-        self.optimizers.append(self.alpha_optimizer)
-        self._alpha_step = self.stepper.replayed(self._step_alpha, [self.alpha_optimizer])
+        if alphas := self.gradient.alphas:
+            self.alpha_optimizer = adam(alphas, lr=settings.alpha_lr, betas=(0.5, 0.999))
+            self.optimizers.append(self.alpha_optimizer)
+            self._alpha_step = self.stepper.replayed(self._step_alpha, [self.alpha_optimizer])
         self._states = threshold_states(self.wiring.shares(), threshold)
         self._changed_at: int | None = None
         self._settled_at: int | None = None
@@ -61,7 +62,8 @@ class Search(Loop):
     def advance(self) -> Tensor:
         batch = self.batch("weights")
         self.stepper.set_rate(self.rate())
-        if self.step >= self.settings.warmup * self.settings.steps and self._settled_at is None:
+        is_warm = self.step >= self.settings.warmup * self.settings.steps
+        if is_warm and self._settled_at is None and self.gradient.alphas:
             self._alpha_step((batch if self.settings.order == 2 else (), self.batch("alpha")))
             if self.step % max(1, self.settings.steps // SETTLE_CHECKS) == 0:
                 self._watch_genotype()
@@ -77,6 +79,9 @@ class Search(Loop):
             name: {source: round(share, 4) for source, share in row.items()}
             for name, row in self.wiring.shares().items()
         }
+
+    def choices(self) -> dict[str, Any]:
+        return super().choices() | {"threshold": self.threshold}
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"watch": [self._states, self._changed_at, self._settled_at]}
@@ -112,7 +117,7 @@ def search(
     task: BaseTask,
     *,
     threshold: float = DEFAULT_THRESHOLD,
-    seed: int = 0,
+    seed: int | None = None,
     device: str | torch.device = "auto",
     callbacks: Sequence[Callback] = (),
     checkpoint: str | PathLike[str] | None = None,
@@ -122,7 +127,8 @@ def search(
 
     Args:
         threshold: the search stops early once the genotype at this threshold has settled.
-        checkpoint: a file to save to as it goes, and to resume from if it exists.
+        seed: of the batches and of dropout. The default follows from the model's weights.
+        checkpoint: a file to save to as it goes, and to resume from if it is of the same work.
         settings: the keys of a configuration's `search` group, such as `steps` and `order`.
 
     >>> import torch, densenas

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
+from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -43,12 +44,27 @@ def members(value: Any) -> dict[Any, Any]:
         return dict(value)
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
-    if isinstance(value, Tensor | nn.Module | ModuleType) or callable(value):
+    if isinstance(value, Tensor | nn.Module | ModuleType | Enum) or callable(value):
         return {}
     declared = [field.name for field in fields(value)] if is_dataclass(value) else []
     slots = [name for name in getattr(value, "__slots__", ()) if not name.startswith("__")]
     names = [*declared, *slots, *getattr(value, "__dict__", ())]
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def with_members(value: Any, new: dict[Any, Any]) -> Any:
+    """A copy of `value` that has `new` for its `members`."""
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(new.values())
+    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        return new
+    twin: Any = copy.copy(value)
+    for key, item in new.items():
+        if isinstance(value, Mapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)  # a dataclass may be frozen
+    return twin
 
 
 def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
@@ -71,17 +87,6 @@ def _mapped(function: Callable[[Tensor], Any], value: Any, around: frozenset[int
             return function(leaf)
         if id(leaf) in around or not members(leaf) or not tensors(leaf):
             return leaf
-        new = _mapped(function, members(leaf), around | {id(leaf)})
-        if isinstance(leaf, tuple | list):
-            return type(leaf)(new.values())
-        if isinstance(leaf, Mapping) and not hasattr(leaf, "__setitem__"):
-            return new
-        twin = copy.copy(leaf)
-        for key, item in new.items():
-            if isinstance(twin, Mapping):
-                twin[key] = item  # type: ignore[index]
-            else:
-                object.__setattr__(twin, key, item)  # a dataclass may be frozen
-        return twin
+        return with_members(leaf, _mapped(function, members(leaf), around | {id(leaf)}))
 
     return tree_map(visit, value)

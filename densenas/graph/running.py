@@ -30,6 +30,9 @@ class NamedInputs(tuple):
         inputs.names = tuple(names)
         return inputs
 
+    def _make(self, values: Iterable[Any]) -> Self:
+        return self.of(values, self.names)
+
 
 register_pytree_node(
     NamedInputs,
@@ -115,16 +118,29 @@ def quiet_trial() -> AbstractContextManager[object]:
 
 def placed_like(model: nn.Module, values: T, *, cast: bool = True) -> T:
     """`values` with each tensor on the model's device and, with `cast`, floats in its precision."""
-    held = chain(model.parameters(), model.buffers())
-    like = next((tensor for tensor in held if tensor.is_floating_point()), None)
+    like = _first_float(model)
+    return values if like is None else _placed(values, like.device, like.dtype if cast else None)
+
+
+def placed_for_loss(model: nn.Module, values: T) -> T:
+    """As `placed_like`, but in at least single precision, so that targets are not rounded."""
+    like = _first_float(model)
     if like is None:
         return values
+    return _placed(values, like.device, torch.promote_types(like.dtype, torch.float32))
 
+
+def _first_float(model: nn.Module) -> Tensor | None:
+    held = chain(model.parameters(), model.buffers())
+    return next((tensor for tensor in held if tensor.is_floating_point()), None)
+
+
+def _placed(values: T, device: torch.device, dtype: torch.dtype | None) -> T:
     def place(tensor: Tensor) -> Tensor:
-        if like.is_cuda and tensor.is_cpu:  # so that the copy need not wait
+        cuda = device.type == "cuda"
+        if cuda and tensor.is_cpu:  # so that the copy need not wait
             tensor = tensor.pin_memory()
-        dtype = like.dtype if cast and tensor.is_floating_point() else tensor.dtype
-        return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
+        return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=cuda)
 
     return map_tensors(place, values)
 

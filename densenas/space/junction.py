@@ -115,7 +115,9 @@ class Junction(nn.Module):
         weight = self.layer.weight
         if self.alpha is None:
             return weight
-        gates = len(self.sources) * self.alpha.softmax(0)
+        # In half precision, equal shares would not give gates of exactly 1.
+        precise = torch.promote_types(weight.dtype, torch.float32)
+        gates = (len(self.sources) * self.alpha.softmax(0, precise)).to(weight.dtype)
         if len(set(self.widths)) == 1:  # the same in far fewer calls
             columns = gates.repeat_interleave(self.widths[0])
         else:

@@ -1,17 +1,17 @@
 """What the engine needs to know about a problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from densenas.graph.running import mode
+from densenas.graph.nested import floating_tensors, members, tensors, with_members
+from densenas.graph.running import call, mode, placed_for_loss, placed_like
 
 Batch = Any
-"""Tensors, nested in tuples, lists and dicts, with one sample a row."""
+"""Tensors, nested in tuples, lists, dicts and dataclasses, with one sample a row."""
 
 Part = Literal["weights", "alpha", "all"]
 """A search trains weights and α on separate samples; retraining uses all of them."""
@@ -28,6 +28,12 @@ class BaseTask(ABC):
     """The figure of `evaluate` by which models are compared."""
 
     higher_is_better: bool
+
+    batch_axis = 0
+    """The axis of the samples: 1 in sequence-first batches."""
+
+    shuffles = False
+    """Whether another seed alone gives other batches, which spares reading up to a late start."""
 
     replayable = False
     """Whether `inputs` and `loss` do the same tensor operations on every batch."""
@@ -48,7 +54,7 @@ class BaseTask(ABC):
 
     @abstractmethod
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
-        """The model's arguments."""
+        """The model's arguments, for `graph.running.call`. `NamedInputs` go by keyword."""
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> Tensor:
@@ -76,20 +82,88 @@ class BaseTask(ABC):
         """Training batches of which the first few already stand for all."""
         return self.batches("all", seed)
 
+    def one_pass(self, seed: int) -> Iterator[Batch]:
+        """Training batches in random order, with no sample twice.
+
+        It ends with the samples. A task that draws new ones for ever, such as crops, never does.
+        """
+        return self.representative_batches(seed)
+
     def describe(self) -> str:
         """The data in a few words, if the task can say."""
         return ""
 
-    def batch_loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
-        return self.loss(model(*self.inputs(batch)), batch)
+    def validation_batches(self) -> Iterator[Batch]:
+        """What `evaluate` reads, if that is batches: a NaN is looked for in them."""
+        return iter(())
+
+    def output(self, model: nn.Module, batch: Batch) -> Any:
+        """What `model` makes of `batch`, in at least single precision."""
+        return placed_for_loss(model, call(model, placed_like(model, self.inputs(batch))))
+
+    def batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        batch = placed_for_loss(model, batch)
+        return self.loss(self.output(model, batch), batch)
 
     def merit(self, metrics: dict[str, float]) -> float:
         """The deciding figure, signed so that more is better."""
         return metrics[self.metric] if self.higher_is_better else -metrics[self.metric]
 
 
-def batch_size(batch: Batch) -> int:
-    return next(len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim)
+def same_data(stored: str, fingerprint: str) -> bool:
+    """Format 1 stored only the part of a fingerprint before its hyphen."""
+    return stored in (fingerprint, fingerprint.partition("-")[0])
+
+
+def items(batch: Batch) -> dict[Any, Any]:
+    """A batch's items by position, key or attribute. A bare tensor is item 0."""
+    return members(batch) or {0: batch}
+
+
+def batch_size(batch: Batch, axis: int = 0) -> int:
+    """`axis` is that of the samples in tensors that have more than one."""
+    shapes = [tensor.shape for tensor in tensors(batch).values() if tensor.ndim]
+    return shapes[0][min(axis, len(shapes[0]) - 1)] if shapes else len(items(batch))
+
+
+def sample_axis(tensor: Tensor, samples: int, axis: int = 0) -> int | None:
+    """Sequence-first batches have tensors of both kinds, such as tokens and labels."""
+    return next((a for a in (axis, 0) if a < tensor.ndim and tensor.shape[a] == samples), None)
+
+
+def is_by_sample(value: Any, samples: int) -> bool:
+    """Whether `value` is a list with an item for each sample, as of boxes or names."""
+    if type(value) not in (list, tuple) or len(value) != samples:
+        return False
+    if type(value) is tuple:  # as the default collation makes of strings
+        return not tensors(value)
+    return not all(isinstance(x, Tensor) and sample_axis(x, samples) == 0 for x in value)
+
+
+def take_samples(batch: Batch, rows: slice, axis: int = 0) -> Batch:
+    size = batch_size(batch, axis)
+
+    def take(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            along = sample_axis(value, size, axis)
+            return value if along is None else value[(slice(None),) * along + (rows,)]
+        if value is not batch and is_by_sample(value, size):
+            return value[rows]
+        own = {key: take(item) for key, item in members(value).items()}
+        return with_members(value, own) if own and (value is batch or tensors(value)) else value
+
+    return take(batch)
+
+
+def not_finite(batch: Batch) -> str | None:
+    """Where `batch` has a NaN or an infinity, as in "nan in item 0, at [5, 3]"."""
+    for test in (torch.isnan, torch.isinf):
+        for path, tensor in floating_tensors(batch).items():
+            if test(tensor).any():
+                index = test(tensor).nonzero()[0].tolist()
+                name = ".".join(map(str, path or (0,)))
+                return f"{float(tensor[tuple(index)])} in item {name}, at {index}"
+    return None
 
 
 def validate(model: nn.Module, task: BaseTask) -> dict[str, float]:

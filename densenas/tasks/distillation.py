@@ -1,14 +1,19 @@
 """A task that needs no labels: matching another model."""
 
 import copy
-from collections.abc import Iterable
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from densenas.tasks.base import Batch
+from densenas.errors import DenseNASError
+from densenas.graph.nested import floating_tensors, map_tensors, tensors
+from densenas.graph.running import call, placed_for_loss, placed_like
+from densenas.tasks import loaders
+from densenas.tasks.base import Batch, items
 from densenas.tasks.loader_task import Keys, Task
 
 
@@ -16,7 +21,8 @@ class Distillation(Task):
     """Match what `teacher` makes of unlabelled inputs.
 
     Its metric, `error`, is the size of the difference as a share of the size of the teacher's
-    output. Other arguments are `Task`'s; `inputs` defaults to a batch's first item.
+    output. Outputs are paired by name. Other arguments are `Task`'s; `inputs` defaults to the
+    items of a batch that the teacher's `forward` names, or of a tuple as many as it requires.
 
     >>> import torch, densenas
     >>> teacher, data = torch.nn.Linear(4, 2), [torch.randn(32, 4)]
@@ -31,37 +37,78 @@ class Distillation(Task):
         train: Iterable[Batch],
         val: Iterable[Batch],
         *,
-        inputs: Keys = 0,
+        inputs: Keys | Mapping[str, int | str] | None = None,
         alpha: Iterable[Batch] | None = None,
+        batch_dim: int | None = None,
     ) -> None:
         self._teacher = copy.deepcopy(teacher).eval().requires_grad_(False)
+        if inputs is None and not isinstance(val, Iterator):
+            inputs = _inputs_of(teacher, next(loaders.epoch(val, 0, 0)))
         super().__init__(
             train,
             val,
-            lambda output, target: _difference(output, target).square().mean(),
-            metrics={"error": _relative_error},
+            _mean_square,
+            metrics={"error": _RelativeError()},
             minimize="error",
             inputs=inputs,
             targets=(),
             alpha=alpha,
+            batch_dim=batch_dim,
         )
 
     def targets(self, batch: Batch) -> tuple[Any, ...]:
-        inputs = tree_map_only(Tensor, Tensor.clone, self.inputs(batch))
-        device = next(leaf.device for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor))
+        inputs = map_tensors(Tensor.clone, self.inputs(batch))
+        for tensor in list(tensors(inputs).values())[:1]:
+            self._teacher.to(tensor.device)
         with torch.no_grad():
-            return (self._teacher.to(device)(*inputs),)
+            output = call(self._teacher, placed_like(self._teacher, inputs))
+        return (placed_for_loss(self._teacher, output),)
 
 
-def _floats(output: Any) -> list[Tensor]:
-    leaves = tree_leaves(output)
-    return [x.flatten() for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
+def _inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
+    """The named items that `forward` takes, or as many of a tuple's as it requires."""
+    keys, own = list(items(batch)), inspect.signature(model.forward).parameters.values()
+    named = [p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if keys == list(range(len(keys))):
+        return keys[: max(1, sum(p.default is p.empty for p in named))]
+    keys = [key for key in keys if key not in ("label", "labels")]
+    taken = [key for key in keys if key in [p.name for p in named]]
+    if taken and not any(p.kind is p.VAR_KEYWORD for p in own):
+        return taken
+    if taken:
+        return [*taken, *(key for key in keys if key not in taken and tensors(items(batch)[key]))]
+    if len(keys) > 1 and named:
+        raise DenseNASError(f"Batches have the items {keys}. Name the inputs=.")
+    return keys
 
 
-def _difference(output: Any, target: Any) -> Tensor:
-    # In training mode a student may add auxiliary outputs, which its teacher lacks.
-    return torch.cat([a - b for a, b in zip(_floats(output), _floats(target), strict=False)])
+def _pairs(output: Any, target: Any) -> list[tuple[Tensor, Tensor]]:
+    """By name, or in order where one side has no names. In training a student may add outputs."""
+    ours, theirs = floating_tensors(output), floating_tensors(target)
+    paths = [(path, path) for path in theirs if path in ours]
+    named = [any(isinstance(key, str) for path in side for key in path) for side in (ours, theirs)]
+    if not paths and not all(named):
+        paths = list(zip(ours, theirs, strict=False))
+    if not paths or any(ours[a].numel() != theirs[b].numel() for a, b in paths):
+        shapes = [
+            {".".join(map(str, path)) or "output": tuple(x.shape) for path, x in side.items()}
+            for side in (ours, theirs)
+        ]
+        raise DenseNASError(f"The model gives {shapes[0]}, but its teacher {shapes[1]}.")
+    return [(ours[a].flatten(), theirs[b].flatten()) for a, b in paths]
 
 
-def _relative_error(output: Any, target: Any) -> Tensor:
-    return _difference(output, target).norm() / torch.cat(_floats(target)).norm().clamp_min(1e-30)
+def _mean_square(output: Any, target: Any) -> Tensor:
+    return torch.cat([ours - theirs for ours, theirs in _pairs(output, target)]).square().mean()
+
+
+class _RelativeError:
+    _error = _size = 0.0
+
+    def update(self, output: Any, target: Any) -> None:
+        for ours, theirs in _pairs(output, target):
+            self._error += float((ours - theirs).square().sum())
+            self._size += float(theirs.square().sum())
+
+    def compute(self) -> float:
+        return math.sqrt(self._error / max(self._size, 1e-60))

@@ -1,22 +1,22 @@
 """Tasks over the user's own data loaders."""
 
-import hashlib
-import itertools
-from collections import Counter
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DistributedSampler
 
 from densenas.errors import DenseNASError, suggestion
-from densenas.graph.running import placed_like
+from densenas.graph.nested import map_tensors
+from densenas.graph.running import NamedInputs, devices_of, placed_for_loss
 from densenas.tasks import loaders
-from densenas.tasks.base import BaseTask, Batch, Part, batch_size
+from densenas.tasks.base import BaseTask, Batch, Part, batch_size, items, take_samples
+from densenas.tasks.fingerprints import fingerprint
+from densenas.tasks.validation import Accumulator, Pooled, Result, as_number
 
 Keys = int | str | Sequence[int | str]
-FINGERPRINT_BATCHES = 16
 
 
 class Task(BaseTask):
@@ -26,13 +26,16 @@ class Task(BaseTask):
         train: a `DataLoader`, or anything else that yields batches each time it is iterated.
         val: likewise, for validation.
         loss: called as `loss(output, *targets)`; gives the mean over the batch.
-        metrics: called like the loss, and averaged over the validation samples.
+        metrics: functions like the loss, which get the whole validation set as one batch; or
+            objects with `update(output, *targets)` and `compute()`, such as torchmetrics'.
         maximize: the metric by which models are compared, if more of it is better.
         minimize: the same, if less is better. With neither, it is the validation loss.
-        inputs: where in a batch the model's arguments are, in the order in which it takes them:
-            positions in a tuple, or keys of a dict. The default is all of a tuple but its last.
+        inputs: where in a batch the model's arguments are: positions in a tuple, keys of a dict
+            or fields of a dataclass. Those that `forward` names go by keyword, the others in
+            order; `{"argument": key}` renames. The default is all of a tuple but its last.
         targets: where the targets are. The default is what `inputs` leaves of a tuple.
         alpha: the samples on which a search trains α. The default is a quarter of `train`.
+        batch_dim: 1 for sequence-first batches. The default is what `val` shows.
 
     >>> import torch, densenas
     >>> data = [{"x": torch.eye(3), "label": torch.arange(3)}]
@@ -52,12 +55,13 @@ class Task(BaseTask):
         val: Iterable[Batch],
         loss: Callable[..., Tensor],
         *,
-        metrics: Mapping[str, Callable[..., Tensor | float]] | None = None,
+        metrics: Mapping[str, Callable[..., Tensor | float] | Accumulator] | None = None,
         maximize: str | None = None,
         minimize: str | None = None,
-        inputs: Keys | None = None,
+        inputs: Keys | Mapping[str, int | str] | None = None,
         targets: Keys | None = None,
         alpha: Iterable[Batch] | None = None,
+        batch_dim: int | None = None,
     ) -> None:
         if any(isinstance(loader, Iterator) for loader in (train, val, alpha)):
             raise DenseNASError("A generator can be read only once. Pass a DataLoader or a list.")
@@ -68,12 +72,20 @@ class Task(BaseTask):
         if maximize and minimize:
             raise DenseNASError("Give maximize or minimize, not both.")
         self._train, self._val, self._alpha, self._loss = train, val, alpha, loss
-        self._metrics = {"loss": loss, **(metrics or {})}
+        self._metrics = dict(metrics or {})
         self.metric, self.higher_is_better = maximize or minimize or "loss", bool(maximize)
-        if self.metric not in self._metrics:
-            hint = suggestion(self.metric, self._metrics)
+        if self.metric not in (names := ["loss", *self._metrics]):
+            hint = suggestion(self.metric, names)
             raise DenseNASError(f"There is no metric '{self.metric}'. {hint}")
-        self._inputs, self._targets = _locate(next(loaders.epoch(val, 0, 0)), inputs, targets)
+        if batch_dim not in (None, 0, 1):
+            raise DenseNASError(
+                f"batch_dim is 0, or 1 for sequence-first batches, not {batch_dim}."
+            )
+        keys = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
+        self._inputs, self._targets = _locate(next(self.validation_batches()), keys, targets)
+        self._names = list(inputs) if isinstance(inputs, Mapping) else self._inputs
+        self._axis = loaders.batch_axis(val, self.inputs) if batch_dim is None else batch_dim
+        self.batch_axis, self.shuffles = self._axis or 0, loaders.shuffles(train)
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
         if self._alpha is not None:
@@ -89,68 +101,82 @@ class Task(BaseTask):
         return loaders.epoch(loaders.each_once(self._train, seed), seed, 0)
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
-        return tuple(_items(batch)[key] for key in self._inputs)
+        values = tuple(_item(batch, key) for key in self._inputs)
+        is_named = any(isinstance(name, str) for name in self._names)
+        return NamedInputs.of(values, self._names) if is_named else values
 
     def targets(self, batch: Batch) -> tuple[Any, ...]:
-        return tuple(_items(batch)[key] for key in self._targets)
+        return tuple(_item(batch, key) for key in self._targets)
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         return self._loss(output, *self.targets(batch))
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        sums: Counter[str] = Counter()
-        samples = 0
-        for batch in loaders.epoch(self._val, 0, 0):
-            batch = placed_like(model, batch)
-            targets, size = self.targets(batch), batch_size(batch)
-            output = model(*self.inputs(batch))
-            sums.update({n: size * float(f(output, *targets)) for n, f in self._metrics.items()})
-            samples += size
-        return {name: total / samples for name, total in sums.items()}
+        device = next(iter(devices_of(model)), None)
+        objects = {
+            n: _fresh(m, device) for n, m in self._metrics.items() if isinstance(m, Accumulator)
+        }
+        functions: dict[str, Any] = {n: m for n, m in self._metrics.items() if n not in objects}
+        loss = {} if "loss" in self._metrics else {"loss": self._loss}
+        pools = Pooled(loss, self._axis, means=True), Pooled(functions, self._axis, means=False)
+        for batch in self.validation_batches():
+            batch = placed_for_loss(model, batch)
+            inputs, targets = self.inputs(batch), self.targets(batch)
+            sizes = batch_size(inputs, 0), batch_size(inputs, 1)
+            # A copy, since a model may return a buffer that its next call overwrites.
+            result = Result((map_tensors(Tensor.clone, self.output(model, batch)), *targets), sizes)
+            for metric in objects.values():
+                metric.update(*result.arguments)
+            for pool in pools:
+                pool.add(result)
+        scores = pools[0].scores() | pools[1].scores()
+        return scores | {name: as_number(metric.compute()) for name, metric in objects.items()}
+
+    def validation_batches(self) -> Iterator[Batch]:
+        return loaders.epoch(self._val, 0, 0)
 
     def example(self) -> tuple[Any, ...]:
-        batch = next(loaders.epoch(self._val, 0, 0))
-        size = batch_size(batch)
-        return tree_map_only(
-            Tensor, lambda x: x[:1] if x.ndim and len(x) == size else x, self.inputs(batch)
-        )
+        return take_samples(self.inputs(next(self.validation_batches())), slice(1), self.batch_axis)
 
     def fingerprint(self) -> str:
-        """From each loader's length and first batches: reading all might take hours."""
-        digest = hashlib.sha256()
-        for loader in (self._train, self._val, self._alpha):
-            if loader is not None:
-                digest.update(str(loaders.known_length(loader)).encode())
-                first = list(itertools.islice(loaders.epoch(loader, 0, 0), FINGERPRINT_BATCHES))
-                for leaf in tree_leaves(first):
-                    if isinstance(leaf, Tensor):
-                        digest.update(leaf.detach().cpu().double().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        sources = [each for each in (self._train, self._val, self._alpha) if each is not None]
+        sample = next(self.validation_batches())
+        return fingerprint(sources, [_key(sample, key) for key in self._inputs + self._targets])
 
 
-def _items(batch: Batch) -> Any:
-    return (batch,) if isinstance(batch, Tensor) else batch
+def _fresh(metric: Any, device: torch.device | None) -> Accumulator:
+    """A copy, so that the user's own keeps its state and one with no `reset` starts anew."""
+    metric = copy.deepcopy(metric)
+    if hasattr(metric, "reset"):
+        metric.reset()
+    return metric.to(device) if device and hasattr(metric, "to") else metric
+
+
+def _key(batch: Batch, key: int | str) -> int | str:
+    """A named tuple's items have both a name and a position."""
+    names = getattr(batch, "_fields", ())
+    return names.index(key) if key in names else key
+
+
+def _item(batch: Batch, key: int | str) -> Any:
+    return items(batch)[_key(batch, key)]
 
 
 def _locate(batch: Batch, inputs: Keys | None, targets: Keys | None) -> tuple[list[Any], list[Any]]:
     """The keys of the inputs and of the targets in batches like this one."""
-    items = _items(batch)
-    keys = list(items) if isinstance(items, Mapping) else list(range(len(items)))
-    if isinstance(items, Mapping) and (inputs is None or targets is None):
-        raise DenseNASError(f"Batches are dicts of {keys}. Name the inputs= and the targets=.")
+    keys = list(items(batch))
+    if keys != list(range(len(keys))) and (inputs is None or targets is None):
+        raise DenseNASError(f"Batches have the items {keys}. Name the inputs= and the targets=.")
 
     def listed(chosen: Keys) -> list[Any]:
         found = [chosen] if isinstance(chosen, int | str) else list(chosen)
-        if missing := [key for key in found if key not in keys]:
+        if missing := [key for key in found if _key(batch, key) not in keys]:
             raise DenseNASError(f"A batch has no item {missing[0]!r}: it has {keys}.")
         return found
 
+    def rest(chosen: Keys) -> list[Any]:
+        return [key for key in keys if key not in [_key(batch, own) for own in listed(chosen)]]
+
     if inputs is None:
-        inputs = (keys[:-1] or keys) if targets is None else _without(keys, listed(targets))
-    if targets is None:
-        targets = _without(keys, listed(inputs))
-    return listed(inputs), listed(targets)
-
-
-def _without(keys: list[Any], taken: list[Any]) -> list[Any]:
-    return [key for key in keys if key not in taken]
+        inputs = (keys[:-1] or keys) if targets is None else rest(targets)
+    return listed(inputs), rest(inputs) if targets is None else listed(targets)

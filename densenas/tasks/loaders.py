@@ -1,13 +1,24 @@
 """Endless, repeatable streams of batches from the user's data loaders."""
 
+import copy
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeGuard
 
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from densenas.errors import DenseNASError
+from densenas.graph.nested import tensors
 from densenas.graph.running import seeded
 from densenas.tasks.base import Batch
 
@@ -31,7 +42,7 @@ def epoch(loader: Iterable[Batch], seed: int, number: int) -> Iterator[Batch]:
         if generator := getattr(holder, "generator", None):
             generator.manual_seed(seeds.getrandbits(32))
     with seeded(seeds.getrandbits(32)):
-        batches = iter(loader)
+        batches = iter(altered(loader))
     for index in itertools.count():
         with seeded(seeds.getrandbits(32)):
             batch = next(batches, None)
@@ -86,6 +97,11 @@ def _drawable(loader: DataLoader[Any]) -> list[int]:
     return sorted({int(index) for index in listed})
 
 
+def shuffles(loader: Iterable[Batch]) -> bool:
+    kinds = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+    return isinstance(getattr(loader, "sampler", None), kinds)
+
+
 def _can_resample(loader: Iterable[Batch]) -> TypeGuard[DataLoader[Any]]:
     return isinstance(loader, DataLoader) and bool(known_length(loader) and loader.batch_size)
 
@@ -115,14 +131,44 @@ class _Only:
 
 
 def _resampled(loader: DataLoader[Any], sampler: Any, drop_last: bool = True) -> Iterable[Batch]:
-    return DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        sampler=sampler,
-        # A last batch of one sample would break batch normalisation.
-        drop_last=drop_last and len(sampler) > (loader.batch_size or 0),
-        num_workers=loader.num_workers,
-        collate_fn=loader.collate_fn,
-        pin_memory=loader.pin_memory,
-        worker_init_fn=loader.worker_init_fn,
-    )
+    size = loader.batch_size or 1
+    batches = BatchSampler(sampler, size, drop_last and len(sampler) > size)
+    return altered(loader, sampler=sampler, batch_sampler=batches, generator=None)
+
+
+def altered(loader: Iterable[Batch], **attributes: Any) -> Iterable[Batch]:
+    """A copy of a `DataLoader`, with an iterator and workers of its own.
+
+    Persistent workers would be shared by all who read the loader, and keep their first seeds.
+    """
+    if not isinstance(loader, DataLoader):
+        return loader
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, persistent_workers=False, _iterator=None)
+    if not twin.num_workers:
+        vars(twin).update(timeout=0, prefetch_factor=None)
+    return twin
+
+
+def batch_axis(loader: Iterable[Batch], inputs: Callable[[Batch], Any]) -> int | None:
+    """0, or 1 if the `inputs` are sequence-first. None where their shapes do not tell."""
+
+    def shape(batch: Batch) -> tuple[int, ...]:
+        return next((x.shape for x in tensors(inputs(batch)).values() if x.ndim), ())
+
+    if _can_resample(loader) and loader.collate_fn is default_collate:
+        return 0
+    if _can_resample(loader):
+        repeats = [_drawable(loader)[:1] * count for count in (2, 3)]
+        shapes = list(map(shape, epoch(altered(loader, batch_sampler=repeats), 0, 0)))
+        return int([s[1:2] for s in shapes] == [(2,), (3,)] != [s[:1] for s in shapes])
+    shapes = list(map(shape, loader)) if isinstance(loader, Sequence) else []
+    if len({s[:1] for s in shapes}) > 1:
+        return 0
+    for batch, own in zip(loader if shapes else (), shapes, strict=True):
+        labels = {len(x) for x in tensors(batch).values() if x.ndim == 1}
+        if len(set(own[:2])) == 2 and len(matching := labels & set(own[:2])) == 1:
+            return own.index(matching.pop())
+    # Batches are equal but for a short last one, whereas lengths vary at random.
+    is_short = len(set(shapes[:-1])) == 1 and shapes[-1][1:2] < shapes[0][1:2]
+    return 1 if is_short else None

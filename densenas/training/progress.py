@@ -1,16 +1,21 @@
 """What a training tells its callbacks."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
+
+import rich.progress
+from rich.console import Console
 
 from densenas.errors import DenseNASError
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Passed to each callback as a search or a retraining goes on.
+    """Passed to each callback as a stage of the work goes on.
 
     >>> import densenas
     >>> def show(progress: densenas.Progress) -> None:
@@ -32,6 +37,63 @@ class Progress:
 
 
 Callback = Callable[[Progress], None]
+
+
+class ProgressBar:
+    """A callback that draws a bar for each stage on standard error, with the latest scores.
+
+    >>> import densenas
+    >>> bar = densenas.ProgressBar()  # pass it as callbacks=[bar]
+    >>> bar(densenas.Progress("retrain", 100, 100, 0.3, {"accuracy": 0.9}))
+    """
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True)
+        self._bar: rich.progress.Progress | None = None
+        self._last = Progress("", 0, 0)
+        self._scores: dict[str, float] = {}
+
+    def __call__(self, progress: Progress) -> None:
+        if self._bar and (progress.stage != self._last.stage or progress.step < self._last.step):
+            self.close()
+        if self._bar is None:
+            self._bar, self._scores, self._drawn_at = self._new_bar(progress), {}, -math.inf
+        self._last = progress
+        self._scores = progress.metrics or self._scores
+        scores = self._scores or ({} if progress.loss is None else {"loss": progress.loss})
+        text = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+        self._bar.update(
+            self._bar.task_ids[0], completed=progress.step, total=progress.steps, scores=text
+        )
+        if progress.step >= progress.steps:
+            self.close()
+        elif time.monotonic() > self._drawn_at + 0.1:
+            self._bar.refresh()
+            self._drawn_at = time.monotonic()
+
+    def close(self) -> None:
+        """Ends the present bar. Its last step, or the next stage, does so by itself."""
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _new_bar(self, progress: Progress) -> rich.progress.Progress:
+        # With no thread, redirection or hidden cursor, an error leaves the terminal as it was.
+        bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+            rich.progress.TextColumn("{task.fields[scores]}", markup=False),
+            console=self._console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.add_task(progress.stage, total=progress.steps, completed=progress.step, scores="")
+        bar.start()
+        self._console.show_cursor(True)
+        return bar
 
 
 class TensorBoard:

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from densenas.errors import DenseNASError
-from densenas.tasks.base import Batch, batch_size
+from densenas.tasks.base import Batch, batch_size, take_samples
 from densenas.training.devices import pick_device
 
 T = TypeVar("T")
@@ -29,31 +28,23 @@ def join() -> None:
     """Joins the process group that torchrun has set up, if it has."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         return
-    if torch.cuda.is_available():
-        torch.cuda.set_device(pick_device("cuda"))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    device = pick_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def shard(batch: Batch) -> tuple[Batch, float]:
+def shard(batch: Batch, axis: int = 0) -> tuple[Batch, float]:
     """This rank's samples, and the factor on their loss that makes the ranks' mean the batch's."""
     ranks = world_size()
     if ranks == 1:
         return batch, 1.0
-    size = batch_size(batch)
+    size = batch_size(batch, axis)
     count = len(range(rank(), size, ranks))
     # A rank with no sample still takes part in the reductions, with no weight.
     rows = slice(rank(), None, ranks) if count else slice(None)
-
-    def has_rows(item: Any) -> bool:
-        """A tensor with a sample a row, or a list with one an item, as of boxes or names."""
-        if isinstance(item, Tensor):
-            return item.ndim > 0 and len(item) == size
-        is_list = isinstance(item, list) and item is not batch and len(item) == size
-        return is_list and not all(isinstance(x, Tensor) and has_rows(x) for x in item)
-
-    mine = tree_map(lambda item: item[rows] if has_rows(item) else item, batch, is_leaf=has_rows)
-    return mine, count * ranks / size
+    return take_samples(batch, rows, axis), count * ranks / size
 
 
 def mean(tensors: Sequence[Tensor]) -> list[Tensor]:

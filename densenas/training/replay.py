@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from densenas.graph.nested import leaves, map_tensors, tensors
 from densenas.tasks.base import BaseTask, Batch, batch_size
 
 REHEARSALS = 3
@@ -48,9 +48,8 @@ class Replay:
                 self._record(batch)
             if self._graph is None or not fits:
                 return self._step(batch)
-            for slot, new in zip(tree_leaves(self._batch), tree_leaves(batch), strict=True):
-                if isinstance(slot, Tensor):
-                    slot.copy_(new)
+            for slot, new in zip(self._slots, tensors(batch).values(), strict=True):
+                slot.copy_(new)
             self._graph.replay()
         return self._result
 
@@ -68,7 +67,8 @@ class Replay:
         return result
 
     def _record(self, batch: Batch) -> None:
-        graph, self._batch = torch.cuda.CUDAGraph(), tree_map_only(Tensor, Tensor.clone, batch)
+        graph, self._batch = torch.cuda.CUDAGraph(), map_tensors(Tensor.clone, batch)
+        self._slots = list(tensors(self._batch).values())
         # Other threads, such as a loader's, may use the device meanwhile.
         recording = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
         try:
@@ -95,8 +95,8 @@ class Replay:
 
 
 def _shape_of(batch: Batch) -> Any:
-    leaves, nesting = tree_flatten(batch)
-    return nesting, [(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
+    found = leaves(batch).items()
+    return [(at, (x.shape, x.dtype) if isinstance(x, Tensor) else repr(x)) for at, x in found]
 
 
 @contextmanager

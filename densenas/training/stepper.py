@@ -1,18 +1,20 @@
 """One step of the weights: forward, backward, the mean over ranks, and the optimisers."""
 
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from densenas.errors import DenseNASError
-from densenas.graph.running import Layout, placed_like
-from densenas.tasks.base import BaseTask, Batch
+from densenas.graph.nested import map_tensors
+from densenas.graph.running import Layout, arguments, placed_like
+from densenas.tasks.base import BaseTask, Batch, batch_size
 from densenas.training import ranks
+from densenas.training.devices import can_compile
 from densenas.training.optimizers import hidden_matrices, laid_out_like, make_optimizers
 from densenas.training.replay import Replay, surely_repeats
 from densenas.training.settings import TrainSettings
@@ -54,7 +56,7 @@ class Stepper:
         on_device = torch.zeros((), dtype=torch.float32, device=self.device)
         self.rate: float | Tensor = on_device if self._replays else 0.0
         """The weights' rate. A replay reads it from the device."""
-        worth_compiling = cuda and settings.steps >= COMPILE_FROM_STEPS and find_spec("triton")
+        worth_compiling = cuda and settings.steps >= COMPILE_FROM_STEPS and can_compile()
         self._compiles = bool(worth_compiling if settings.compile == "auto" else settings.compile)
         self._forward = self.compiled(model)
         self.step = self.replayed(self._step, self.optimizers)
@@ -77,11 +79,17 @@ class Stepper:
 
     def loss(self, forward: Callable[..., Any], batch: Batch) -> Tensor:
         """This rank's part of the loss: the mean over ranks is the loss of `batch`."""
-        mine, factor = ranks.shard(batch)
+        mine, factor = ranks.shard(batch, self.task.batch_axis)
         mine = placed_like(self.model, mine)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed):
-            output = forward(*self._layout(self.task.inputs(mine)))
-        loss = self.task.loss(tree_map_only(Tensor, self._as_expected, output), mine)
+        inputs = self._layout(self.task.inputs(mine))
+        args, kwargs = arguments(self.model, inputs)
+        is_single = batch_size(inputs, self.task.batch_axis) == 1
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed),
+            _norms_guarded(self.model) if is_single else nullcontext(),
+        ):
+            output = forward(*args, **kwargs)
+        loss = self.task.loss(map_tensors(self._as_expected, output), mine)
         if loss.ndim:
             raise DenseNASError(f"The loss must be one number, not of shape {tuple(loss.shape)}.")
         return loss if factor == 1 else loss * factor
@@ -105,6 +113,21 @@ class Stepper:
             optimizer.step()
             optimizer.zero_grad()
         return mean_loss
+
+
+@contextmanager
+def _norms_guarded(model: nn.Module) -> Iterator[None]:
+    """Within it, a batch norm that gets one value a channel uses its running statistics."""
+    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
+
+    def choose_mode(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+        norm.training = not args or args[0].numel() > args[0].shape[1]
+
+    with ExitStack() as undo:
+        for norm in norms:
+            undo.callback(setattr, norm, "training", True)
+            undo.enter_context(norm.register_forward_pre_hook(choose_mode))
+        yield
 
 
 def gradients(loss: Tensor, of: Sequence[Tensor], *, create_graph: bool = False) -> list[Tensor]:

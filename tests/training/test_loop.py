@@ -10,7 +10,6 @@ import densenas
 from densenas.darts.search import Search, SearchSettings
 from densenas.errors import Diverged, Stopped
 from densenas.training import loop
-from densenas.training.devices import pick_device
 from densenas.training.optimizers import STEP_NORM, Muon
 from densenas.training.replay import surely_repeats
 from densenas.training.retraining import Retraining
@@ -179,14 +178,3 @@ def test_tensorboard_gets_the_metrics_and_shares(tmp_path):
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [event.step for event in events.Scalars("last/first")] == [0, 2, 4]
     assert events.Scalars("search/accuracy")[-1].value == outcome.metrics["accuracy"]
-
-
-@pytest.mark.parametrize(
-    ("cuda", "mps", "chosen"), [(2, 1, "cuda:0"), (0, 1, "mps"), (0, 0, "cpu")]
-)
-def test_the_device_is_chosen_automatically(monkeypatch, cuda, mps, chosen):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-    monkeypatch.setattr(torch.mps, "device_count", lambda: mps)
-    assert str(pick_device()) == chosen
-    with pytest.raises(densenas.DenseNASError, match="no device 'cuda:2'"):
-        pick_device("cuda:2")

@@ -65,7 +65,7 @@ def map_nested(
         if type(leaf) is slice:
             return slice(*map_nested(function, (leaf.start, leaf.stop, leaf.step)))
         # pytree takes a subclass that it does not know, such as torch.Size, for a leaf.
-        base = next((kind for kind in (tuple, list, dict) if isinstance(leaf, kind)), None)
+        base = next((kind for kind in (tuple, list, dict) if issubclass(type(leaf), kind)), None)
         if base is None or whole(leaf):
             return function(leaf)
         return map_nested(function, base(leaf), whole)

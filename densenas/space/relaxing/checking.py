@@ -1,6 +1,7 @@
 """Checks that a relaxed model computes what the original does."""
 
 import random
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,9 @@ def run(model: nn.Module, example: Example, *, training: bool) -> Any:
 
 
 def check_elsewhere(relaxed: nn.Module, model: nn.Module, example: Example) -> None:
-    """Compares them in both modes, at the first other size that both accept."""
-    for training in (False, True):
-        for other in example.others():
+    """Compares them in both modes, at the first other size, and length, that both accept."""
+    for training, others in product((False, True), (example.others, example.lengths)):
+        for other in others():
             try:
                 expected = run(model, other, training=training)
             except Exception:  # Many models take some sizes only.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.running import arguments
 
 
 @dataclass
@@ -18,11 +19,8 @@ class Example:
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, example_input: Any) -> Self:
-        if isinstance(example_input, dict):
-            example = cls((), example_input)
-        else:
-            example = cls(example_input if type(example_input) is tuple else (example_input,), {})
+    def of(cls, model: nn.Module, example_input: Any) -> Self:
+        example = cls(*arguments(model, example_input))
         if not example.tensors:
             raise DenseNASError(
                 "The example input holds no tensor. "
@@ -75,14 +73,33 @@ class Example:
             if sizes and len(shape) == len(old) + 2:
                 pairs = zip(shape[2:], sizes, old, strict=True)
                 shape[2:] = [max(1, size * new // before) for size, new, before in pairs]
-            if not tensor.numel():
-                return tensor
-            # Drawn from the example's own, so that indices and masks stay valid.
-            drawn = tensor.flatten()[torch.randint(tensor.numel(), shape)]
-            constant = tensor.is_floating_point() and tensor.min() == tensor.max()
-            return drawn + torch.rand_like(drawn) if constant else drawn
+            return _redrawn(tensor, shape)
 
-        return self.map(resize)
+        def repeat(value: Any) -> Any:
+            is_by_sample = is_texts(value) and (len(value),) == old_batch
+            return (value * batch)[:batch] if batch and is_by_sample else value
+
+        new = self.map(resize)
+        return Example(tuple(map(repeat, new.args)), {k: repeat(v) for k, v in new.kwargs.items()})
+
+    def lengths(self) -> Iterator["Example"]:
+        """As sequences of other lengths, along axis 1 or 0. Many models take none of them."""
+        largest = max(self.tensors, key=Tensor.numel).shape
+        for axis in (1, 0) if len(largest) > 1 else ():
+            old = largest[axis]
+            for new in (2 * old + 1, -(-(old + 1) // 32) * 32, old + 1, max(1, old // 2)):
+                # A mask has the length twice, but a width may equal it by chance.
+                def stretch(x: Tensor, axis: int = axis, old: int = old, new: int = new) -> Tensor:
+                    is_mask = x.shape != largest and x.shape[-2:] == (old, old)
+                    sizes = [
+                        new if n == old and (a == axis or (is_mask and a >= x.ndim - 2)) else n
+                        for a, n in enumerate(x.shape)
+                    ]
+                    return _redrawn(x, sizes)
+
+                yield self.map(stretch)
+            if len(largest) > 3:  # axis 0 of pictures is the batch
+                return
 
     @property
     def sizes(self) -> list[int]:
@@ -99,6 +116,7 @@ class Example:
                 yield self.resized([*even[:axis], odd[axis], *even[axis + 1 :]], batch=2)
             yield self.resized(odd, batch=3)
         yield self.resized(batch=1)
+        yield from self.lengths()
 
     def others(self) -> Iterator["Example"]:
         """Inputs to check a result on, the most telling first."""
@@ -108,3 +126,16 @@ class Example:
         yield self.resized([size + 32 * (axis == 0) for axis, size in axes], batch=2)
         yield self.resized(batch=3)
         yield self.resized()
+
+
+def is_texts(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and all(type(x) is str for x in value)
+
+
+def _redrawn(tensor: Tensor, shape: list[int]) -> Tensor:
+    """Drawn from the tensor's own values, so that indices and masks stay valid."""
+    if not tensor.numel():
+        return tensor
+    drawn = tensor.flatten()[torch.randint(tensor.numel(), shape)]
+    constant = tensor.is_floating_point() and tensor.min() == tensor.max()
+    return drawn + torch.rand_like(drawn) if constant else drawn

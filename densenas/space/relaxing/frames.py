@@ -1,8 +1,10 @@
 """Where in the user's code an operation comes from."""
 
+import ast
 import inspect
 import linecache
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
@@ -32,13 +34,26 @@ def location(frame: FrameType, line: int | None = None) -> str:
 
 
 def only_checks(frame: FrameType) -> bool:
-    """Whether the frame is at an `assert`, or at an `if` whose body starts with `raise`."""
-    line, following = (
-        linecache.getline(frame.f_code.co_filename, frame.f_lineno + ahead).strip()
-        for ahead in (0, 1)
-    )
-    asserts = line.startswith(("assert ", "assert(", "_assert(", "torch._assert("))
-    return asserts or (line.startswith("if ") and following.startswith("raise "))
+    """Whether the frame is in an assertion, or in the test of an `if` that ends in `raise`."""
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    return frame.f_lineno in _checking_lines(source)
+
+
+@lru_cache(maxsize=64)
+def _checking_lines(source: str) -> frozenset[int]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # the file has changed since it was imported
+        return frozenset()
+    lines: set[int] = set()
+    for node in nodes:
+        if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
+            lines.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+        elif isinstance(node, ast.Assert) or (
+            isinstance(node, ast.Call) and ast.unparse(node.func) in ("_assert", "torch._assert")
+        ):
+            lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
+    return frozenset(lines)
 
 
 def within(module: str) -> bool:

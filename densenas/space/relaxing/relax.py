@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
-from densenas.graph.running import devices_of, seeded
+from densenas.graph.running import devices_of, placed_like, seeded
 from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
 from densenas.space.relaxing import checking
@@ -56,7 +56,7 @@ def relax(
     """
     if not isinstance(model, nn.Module):
         raise DenseNASError(f"relax takes a torch.nn.Module, not a {type(model).__name__}.")
-    example = Example.of(example_input)
+    example = Example.of(model, example_input)
     example.bind(model)
     included, excluded = _matcher(model, include, empty=True), _matcher(model, exclude, empty=False)
     with torch.inference_mode(False), seeded(0, *devices_of(model)):
@@ -91,6 +91,7 @@ def _relax(
 ) -> fx.GraphModule:
     model = subject.model
     try:
+        example = _in_its_precision(model, example)
         expected = checking.run(model, example, training=False)
     except Exception as error:
         raise DenseNASError(
@@ -114,8 +115,18 @@ def _relax(
     checking.check(relaxed, example, expected, training=False)
     checking.check_elsewhere(relaxed, model, example)
     for junction in junctions.values():
-        junction.alpha = nn.Parameter(junction.layer.weight.new_zeros(len(junction.sources)))
+        weight = junction.layer.weight
+        junction.alpha = nn.Parameter(weight.new_zeros(len(junction.sources)), weight.requires_grad)
     return relaxed
+
+
+def _in_its_precision(model: nn.Module, example: Example) -> Example:
+    """A task's example is as its loader made it, whatever the model's device and precision."""
+    try:
+        checking.run(model, example, training=False)
+    except (RuntimeError, ValueError):
+        return Example(*placed_like(model, (example.args, example.kwargs)))
+    return example
 
 
 def _assemble(

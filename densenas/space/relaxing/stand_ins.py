@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from densenas.space.relaxing.tape import Live
+from densenas.space.relaxing.tape import Live, LiveTexts
 
 
 class Shape(tuple):
@@ -53,10 +53,16 @@ class _Cast(type):
         return cls.__bases__[0](*args, **kwargs)
 
 
+def _length(value: Any) -> Any:
+    if type(value) is LiveTexts:
+        return value.tape.compute(len, value)
+    return value.size(0) if isinstance(value, torch.Tensor) else len(value)
+
+
 _STAND_INS = {
     "int": _Cast("int", (int,), {}),
     "float": _Cast("float", (float,), {}),
-    "len": lambda value: value.size(0) if isinstance(value, torch.Tensor) else len(value),
+    "len": _length,
 }
 
 

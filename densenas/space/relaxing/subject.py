@@ -15,10 +15,10 @@ from densenas.errors import DenseNASError
 from densenas.graph.running import devices_of, mode, seeded
 from densenas.space.relaxing import frames
 from densenas.space.relaxing.calls import Decision, Trace, flatten
-from densenas.space.relaxing.example import Example
+from densenas.space.relaxing.example import Example, is_texts
 from densenas.space.relaxing.recorder import Recorder
 from densenas.space.relaxing.stand_ins import live_casts
-from densenas.space.relaxing.tape import Tape
+from densenas.space.relaxing.tape import LiveTexts, Tape
 
 
 class Subject:
@@ -59,6 +59,8 @@ class Subject:
             call.where = f"the argument '{name}'"
             if type(value) in (int, float) and name in bound.arguments:
                 bound.arguments[name] = tape.live(value, call)
+            elif is_texts(value) and name in bound.arguments:
+                bound.arguments[name] = LiveTexts(value, call, tape)
             elif not flatten(value, Tensor):
                 tape.decide(tape.live(value, call), Decision.PIN, call.where)
             elif isinstance(value, list | tuple | dict):

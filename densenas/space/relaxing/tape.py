@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -97,12 +97,38 @@ for _function in (math.ceil, math.floor, math.trunc, round):
 setattr(Live, "__divmod__", lambda self, other: (self // other, self % other))  # noqa: B010
 
 
+class LiveTexts(Live):
+    """A list of strings, such as a batch's names. It is fixed only if traced code reads it."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pinned())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pinned()[index]
+
+    def __len__(self) -> int:
+        self.tape.note_cast()
+        return len(self._pinned())
+
+    def __eq__(self, other: object) -> Any:
+        return self._pinned() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self._pinned() != other
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        getattr(self.value, name)
+        return getattr(self._pinned(), name)
+
+
 def plain(value: Any) -> Any:
     """`value` with ordinary numbers in place of live ones, or itself if it has none."""
     found = []
 
     def unwrap(leaf: Any) -> Any:
-        if type(leaf) is not Live:
+        if type(leaf) not in (Live, LiveTexts):
             return leaf
         found.append(leaf)
         return leaf.value
@@ -201,7 +227,7 @@ class Tape:
         self.trace.problems.setdefault(self.running[-1], f"{reason} ({where})")
 
     def _reference(self, value: Any) -> Any:
-        if type(value) is Live:
+        if type(value) in (Live, LiveTexts):
             return value.call
         if isinstance(value, Tensor):
             return self.makers.get(value) or self._fetch(value)

@@ -201,3 +201,67 @@ def test_an_untraceable_block_is_left_whole(net, exactly):
     block = net(lambda self, x: body(self, x if x.sum() > 0 else -x)[:, :3])
     relaxed = exactly(net(lambda self, x: body(self, self.block(x)), block=block))
     assert "test_python_code.py" in skipped(relaxed)["block"]
+
+
+class Tokens(nn.Module):
+    """Concatenates the features of sequences, after `prepare`."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        self.prepare, self.embed = prepare, nn.Embedding(9, 3)
+        self.first, self.mix = nn.Linear(3, 3), nn.Linear(6, 2)
+
+    def forward(self, tokens, names=None):
+        x = self.prepare(self.embed(tokens), names)
+        return self.mix(torch.cat([x, self.first(x)], -1))
+
+
+def checked(x, names):
+    if (
+        not x.isfinite().all()  # a condition may take several lines
+        or x.max() > 100
+    ):
+        # A comment may stand here, and so may a statement.
+        message = "not finite"
+        raise ValueError(message)
+    return x
+
+
+def test_a_check_is_known_however_it_is_laid_out():
+    model, tokens = Tokens(checked), torch.randint(9, (2, 4))
+    torch.testing.assert_close(relax(model, tokens)(tokens), model(tokens))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_branch_on_a_sequence_s_length_stays_live(axis):
+    model = Tokens(lambda x, _: x.narrow(axis, 0, 8) if x.shape[axis] > 8 else x)
+    relaxed = relax(model, torch.randint(9, (6, 6)))
+    for length in (5, 13):
+        tokens = torch.randint(9, (length, length))
+        torch.testing.assert_close(relaxed(tokens), model(tokens))
+
+
+def test_a_length_that_tracing_would_freeze_is_noticed():
+    model = Tokens(lambda x, _: x * float(f"{x.shape[1]}"))
+    with pytest.raises(DenseNASError, match="computes something else"):
+        relax(model, torch.randint(9, (1, 6)))
+
+
+class Lengths(nn.Module):
+    def forward(self, x, names):
+        return x * torch.tensor([len(name) for name in names]).view(-1, 1, 1)
+
+
+@pytest.mark.parametrize("prepare", [lambda x, _: x, lambda x, names: x * len(names), Lengths()])
+def test_a_list_of_strings_stays_live(prepare):
+    model, tokens = Tokens(prepare), torch.randint(9, (3, 4))
+    relaxed = relax(model, (tokens[:2], ["a", "bb"]))
+    torch.testing.assert_close(relaxed(tokens, ["ccc"] * 3), model(tokens, ["ccc"] * 3))
+
+
+def test_a_list_of_strings_that_traced_code_reads_is_fixed():
+    model, tokens = Tokens(lambda x, names: -x if "flip" in names else x), torch.randint(9, (2, 4))
+    relaxed = relax(model, (tokens, ["flip"]))
+    torch.testing.assert_close(relaxed(tokens, ["flip"]), model(tokens, ["flip"]))
+    with pytest.raises(DenseNASError, match="another path"):
+        relaxed(tokens, ["keep"])
