@@ -136,7 +136,8 @@ class Loop:
             self.model.zero_grad()
             self._scorer.master.narrow()
             drawn = range(self._skipped, self._skipped + self.step)
-            _visits[self.model] = _Visit(drawn, self._start, summary(self.model))
+            if self.history:
+                _visits[self.model] = _Visit(drawn, self._start, summary(self.model))
 
     def advance(self) -> Tensor:
         """One step's work. Returns the training loss."""
@@ -198,8 +199,11 @@ class Loop:
         if self._asked_seed is None:
             ours["settings"]["seed"] = state["settings"]["seed"]
         best = state.get("best") or {"model": state["model"]}  # a search of format 1 kept none
-        cause = other_setup(state, ours, defaults) or other_work(state, best, self._scorer)
-        if cause:
+        last = _visits.get(self.model)  # its best weights may be newer than the checkpoint
+        start = last.before if last and last.after == self._start else self._start
+        if cause := other_setup(state, ours, defaults) or other_work(
+            state, best, start, self._scorer
+        ):
             raise DenseNASError(f"{self._checkpoint} {cause}. Use another checkpoint.")
         self.load_state(state)
         self.model.load_state_dict(best["model"])
@@ -232,8 +236,6 @@ class Loop:
         if self.settings.validates(self.step) or self.step == self.end:
             metrics = self._validate()
             self._loss_sum.zero_()
-            if self._best and self._best["metrics"] is metrics:
-                self._save()  # so that the checkpoint knows the weights that Ctrl-C would leave
             self._report(metrics)
         elif self.device.type == "cpu" or self.step % GPU_REPORT_STEPS == 0:
             self._report(None)

@@ -77,13 +77,16 @@ def other_setup(stored: State, ours: State, defaults: Mapping[str, Any]) -> str 
     return None if same_data(stored["subject"][0], ours["subject"][0]) else "is of other data"
 
 
-def other_work(stored: State, best: State, scorer: Scorer) -> str | None:
-    """Why `stored` is of another computation or start, as found by running its weights."""
+def other_work(stored: State, best: State, began: Summary, scorer: Scorer) -> str | None:
+    """Why `stored` is of another computation or start, as found by running its weights.
+
+    `began` is of the weights from which the model's last training started, or else its own.
+    """
     model = scorer.model
     with scorer.master.narrowed():
         given, ours = copy.deepcopy(model.state_dict()), summary(model)
     start = stored.get("start", ours)
-    is_foreign = bool(differing(ours, start))
+    is_foreign = bool(differing(ours, start) and differing(began, start))
     try:
         for weights in (stored["model"], best["model"]):  # an earlier call left one of these
             model.load_state_dict(weights)

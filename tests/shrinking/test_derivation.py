@@ -179,7 +179,7 @@ def test_the_choice_is_the_best_of_all_when_layers_fall_away(seed, share):
 
 def test_normalisation_statistics_fit_the_derived_network():
     model, task = Tabular(), tabular_task()
-    densenas.search(model, task, steps=100, lr=1e-2, order=2, device="cpu")
+    densenas.search(model, task, steps=100, lr=1e-2, order=2, device="cpu", seed=0)
     x = torch.cat([x for x, _ in itertools.islice(task.batches("all", 0), 6)])
     model.eval().norm.train()
     torch.optim.swa_utils.update_bn([model.second([x, model.first(x)])], model.norm)

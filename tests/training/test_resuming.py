@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import densenas
 from densenas import DenseNASError, Task
+from densenas.training import loop
 
 from toys import Tabular, assert_same_state, small_asdcn, upscaling_task
 
@@ -37,12 +38,13 @@ def task(labels=Y, loss=functional.cross_entropy, **options):
 
 
 def interrupt(progress):
-    if progress.step == 13:
+    if progress.step == 12:
         raise KeyboardInterrupt
 
 
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", (0, 0))
     return partial(densenas.retrain, steps=20, lr=0.02, checkpoint=tmp_path / "checkpoint")
 
 
