@@ -68,7 +68,8 @@ def export(
 
     Example: densenas export --out model.onnx
     """
-    from densenas.deploy.onnx_file import export, require_onnx
+    from densenas.deploy.onnx_file import export
+    from densenas.deploy.onnx_graph import require_onnx
     from densenas.runs.model_file import ModelFile, model_name, model_path
 
     refuse_existing(out, overwrite)

@@ -1,22 +1,26 @@
-"""A derived network laid out for inference in PyTorch."""
+"""A network laid out for inference in PyTorch."""
 
 import copy
+import inspect
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from densenas.deploy.folding import fold_scales
+from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.running import arguments, placed_like, quiet_trial
 from densenas.space.aliasing import private_layers
+from densenas.space.junction import PLAIN_LAYERS
 
 
-def for_inference(
-    model: nn.Module, example_input: torch.Tensor | tuple[torch.Tensor, ...]
-) -> nn.Module:
-    """A frozen copy of a derived network that computes the same, faster on large pictures.
+def for_inference(model: nn.Module, example_input: Any) -> nn.Module:
+    """A frozen copy of a network that computes the same, faster on large pictures.
 
     Residual scales are folded into the weights. On a CPU, where copying costs as much as
     convolving, each convolution over a concatenation becomes one a source, summed in place.
-    `example_input` only tells the sources' widths, so it can be small.
+    `example_input` tells the sources' widths and checks the result, so it can be small.
+    A network that `torch.fx` cannot trace is only frozen.
 
     >>> import torch, densenas
     >>> from densenas.search_spaces.asdcn import ASDCN
@@ -26,12 +30,41 @@ def for_inference(
     >>> densenas.for_inference(derived, x)(x).allclose(derived(x), atol=1e-6)
     True
     """
-    model = fold_scales(copy.deepcopy(model).eval().requires_grad_(False))
-    if not isinstance(model, fx.GraphModule) or not next(model.parameters()).is_cpu:
-        return model
-    inputs = example_input if isinstance(example_input, tuple) else (example_input,)
+    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    if not any(type(layer) in PLAIN_LAYERS for layer in frozen.modules()):
+        return frozen
+    args, kwargs = arguments(frozen, placed_like(frozen, filled(example_input)))
+    try:
+        with quiet_trial():
+            fold_scales(graph := fx.symbolic_trace(copy.deepcopy(frozen)))
+            if next(graph.parameters()).is_cpu:
+                bound = inspect.signature(graph.forward).bind(*args, **kwargs)
+                bound.apply_defaults()
+                graph = _without_concatenations(graph, bound.args)
+            ours, theirs = (
+                m(*map_tensors(Tensor.clone, args), **map_tensors(Tensor.clone, kwargs))
+                for m in (graph, frozen)
+            )
+            pairs = zip(tensors(ours).values(), tensors(theirs).values(), strict=True)
+            same = type(ours) is type(theirs) and all(a.allclose(b, 1e-3, 1e-4) for a, b in pairs)
+    except Exception:  # Its forward is more than a graph can hold, so it stays as it is.
+        return frozen
+    return graph if same else frozen
+
+
+def filled(example: Any) -> Any:
+    """`example` with random tensors for those that are on the meta device."""
+    random = torch.Generator().manual_seed(0)
+
+    def real(x: Tensor) -> Tensor:
+        return torch.rand(x.shape, generator=random).to(x.dtype) if x.is_meta else x
+
+    return map_tensors(real, example)
+
+
+def _without_concatenations(model: fx.GraphModule, inputs: tuple[Any, ...]) -> fx.GraphModule:
     run = fx.Interpreter(model, garbage_collect_values=False)
-    run.run(*(x.clone() for x in inputs))
+    run.run(*map_tensors(Tensor.clone, inputs))
     for node, layer in private_layers(model).items():
         if type(layer) is nn.Conv2d and layer.groups == 1 and (sources := _concatenated(node)):
             _split(model, node, layer, [(source, run.env[source].shape[1]) for source in sources])

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from densenas.deploy.folding import fold_scales
-from densenas.deploy.onnx_file import export
+from densenas.deploy.onnx_graph import flattened, onnx_graph
 from densenas.errors import DenseNASError
 from densenas.graph.running import Layout, placed_like
 
@@ -108,7 +108,7 @@ def torch_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], ob
 
 def onnx_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], object]:
     with tempfile.TemporaryDirectory() as folder:
-        export(network, inputs, Path(folder, "model.onnx"))
+        Path(folder, "model.onnx").write_bytes(onnx_graph(flattened(network, inputs), False))
         import onnxruntime
 
         options = onnxruntime.SessionOptions()

@@ -1,45 +1,41 @@
 """A network as one ONNX file."""
 
-import copy
-import inspect
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import Dim
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch import nn
 
-from densenas.deploy.folding import fold_scales
+from densenas.deploy.int8 import Calibration, Quantised, compare, quantise
+from densenas.deploy.onnx_graph import flattened, onnx_graph
 from densenas.errors import DenseNASError
 from densenas.files import atomic
-from densenas.graph.running import placed_like
-
-
-def require_onnx() -> None:
-    if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
-        raise DenseNASError("This needs the onnx extra: pip install onnx onnxscript onnxruntime")
 
 
 def export(
     model: nn.Module,
-    example_input: Tensor | tuple[Any, ...] | dict[str, Any],
+    example_input: Any,
     out: str | PathLike[str],
     *,
     half: bool = False,
     free_batch: bool = False,
-) -> None:
-    """Writes `model`, in eval mode, as ONNX. Height and width are free wherever it allows.
+    int8: Calibration | None = None,
+) -> Quantised | None:
+    """Writes `model`, in eval mode, as ONNX. Height, width and length are free where it allows.
+
+    A single input is called `input`, and a single output `output`. Several are named after the
+    parameters of `forward`, and after the keys or fields of what it returns.
 
     Args:
+        example_input: a tensor, a tuple of arguments, or a dict of keyword arguments.
         half: weights, inputs and outputs in float16.
         free_batch: take any batch size, not only the example's.
+        int8: a task, on whose training batches to calibrate 8-bit weights and activations.
+            The batch size is then free.
+
+    Returns:
+        With `int8`, its measured speed and metrics beside those of the float model.
 
     >>> import os, tempfile, torch, densenas
     >>> out = os.path.join(tempfile.mkdtemp(), "model.onnx")
@@ -47,54 +43,18 @@ def export(
     >>> os.path.getsize(out) > 0
     True
     """
-    require_onnx()
-    model = fold_scales(copy.deepcopy(model).cpu().eval())
-    model = model.half() if half else model.float()
-    if isinstance(example_input, dict):
-        bound = inspect.signature(model.forward).bind(**example_input)
-        bound.apply_defaults()
-        example_input = bound.args
-    inputs = example_input if isinstance(example_input, tuple) else (example_input,)
-    inputs = placed_like(model, inputs)
-    if free_batch:  # the exporter takes a size of 1 for a constant
-        inputs = tree_map_only(Tensor, lambda x: torch.cat([x, x]) if x.ndim else x, inputs)
-
-    def free_axes(x: Any) -> dict[int, Any] | None:
-        if not isinstance(x, Tensor):
-            return None
-        return {axis: Dim.AUTO for axis in range(x.ndim) if axis > 1 or (axis == 0 and free_batch)}
-
-    single = len(tree_leaves(inputs)) == 1
-    try:
-        with _quiet():
-            program = torch.onnx.export(
-                model,
-                inputs,
-                dynamo=True,
-                dynamic_shapes=tree_map(free_axes, inputs),
-                input_names=["input"] if single else None,
-                output_names=["output"],
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).splitlines()[0]
-        raise DenseNASError(f"PyTorch cannot export this model: {cause}") from error
-    assert program is not None
-    # The exporter notes each node's source file, which would ship the user's paths.
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
+    if int8 is not None and not isinstance(int8, Calibration):
+        raise DenseNASError(
+            "int8 needs data to calibrate on. Give int8=task, or for unlabelled batches"
+            " int8=densenas.Distillation(model, batches, batches)."
+        )
+    if int8 is not None and half:
+        raise DenseNASError("A file is either half or int8. Choose one.")
+    flat = flattened(model, example_input, torch.float16 if half else torch.float32)
+    graph, measured = onnx_graph(flat, free_batch or int8 is not None), None
+    if int8 is not None:
+        float_graph, graph = graph, quantise(graph, flat, int8)
+        measured = compare(graph, float_graph, flat, int8)
     with atomic(Path(out)) as partial:
-        program.save(partial, external_data=False)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter remarks on optional packages and on its own internals."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+        partial.write_bytes(graph)
+    return measured

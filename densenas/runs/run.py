@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from densenas.deploy.latency import sized
-from densenas.deploy.onnx_file import require_onnx
+from densenas.deploy.onnx_graph import require_onnx
 from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.files import remove_partial_files, write_text

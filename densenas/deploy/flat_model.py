@@ -1,0 +1,73 @@
+"""Any model as a function of named tensors, which is all that ONNX knows."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from densenas.graph.nested import TreePath, map_tensors, tensors
+from densenas.graph.running import arguments
+
+_TRANSPOSED = {
+    nn.ConvTranspose1d.forward: functional.conv_transpose1d,
+    nn.ConvTranspose2d.forward: functional.conv_transpose2d,
+    nn.ConvTranspose3d.forward: functional.conv_transpose3d,
+}
+
+
+class FlatModel(nn.Module):
+    """Takes over `model`. Whatever in `example` is no tensor stays as it is there."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.model = model
+        # Copies, since one tensor may be given for two arguments.
+        self._call = map_tensors(Tensor.clone, arguments(model, example))
+        self.inputs = self.named_inputs(*self._call)
+        for layer in model.modules():
+            if convolve := _TRANSPOSED.get(type(layer).forward):
+                layer.forward = partial(_transposed_convolution, layer, convolve)
+        self.eval()
+
+    def named_inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        """The tensors of a call, named after `forward`'s parameters, or `input` if there is one."""
+        positional = inspect.signature(self.model.forward).bind_partial(*args).arguments
+        return _named(tensors(positional | kwargs), "input")
+
+    def structured(self, *inputs: Tensor) -> Any:
+        """The model's own output."""
+        given = {id(old): new for old, new in zip(self.inputs.values(), inputs, strict=True)}
+        args, kwargs = map_tensors(lambda old: given[id(old)], self._call)
+        return self.model(*args, **kwargs)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors(self.structured(*inputs)).values())
+
+    def output_names(self, output: Any) -> list[str]:
+        names = _named(tensors(output), "output")
+        return [f"output_{name}" if name in self.inputs else name for name in names]
+
+
+def _named(found: dict[TreePath, Tensor], kind: str) -> dict[str, Tensor]:
+    if len(found) == 1:
+        return {kind: next(iter(found.values()))}
+    names = ("_".join(map(str, path)) for path in found)
+    names = ({"0": kind}.get(n, f"{kind}_{n}") if n[:1].isdigit() else n for n in names)
+    return dict(zip(names, found.values(), strict=True))
+
+
+def _transposed_convolution(
+    layer: Any, convolve: Any, input: Tensor, output_size: Sequence[int] | None = None
+) -> Tensor:
+    """ONNX needs a constant output padding, so this takes the most and cuts to `output_size`."""
+    if output_size is None:
+        return type(layer).forward(layer, input)
+    most = [stride - 1 for stride in layer.stride]
+    options = layer.stride, layer.padding, most, layer.groups, layer.dilation
+    output = convolve(input, layer.weight, layer.bias, *options)
+    for axis in range(-len(most), 0):
+        output = output.narrow(axis, 0, output_size[axis])
+    return output
