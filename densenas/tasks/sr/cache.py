@@ -5,20 +5,20 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from platformdirs import user_cache_path
 
 from densenas.digests import text_digest
 from densenas.errors import DenseNASError
-from densenas.files import atomic, write_text
+from densenas.files import atomic
+from densenas.tasks.sr.cache_entries import entered, evict, size_limit
 from densenas.tasks.sr.pairs import Pair, Source
 
-FORMAT = 2
+FORMAT = 3
 _DECODERS = min(os.cpu_count() or 1, 4)
 
 Progress = Callable[[int, int], None]
@@ -29,32 +29,41 @@ Progress = Callable[[int, int], None]
 class Cache:
     folder: Path | None = None
     progress: Progress | None = None
+    _in_use: set[Path] = field(default_factory=set, compare=False)
 
-    def pairs(self, title: str, sources: Sequence[Source], scale: int) -> list[Pair]:
-        """The sources' pairs, decoded unless they already are. They replace others of `title`."""
+    def pairs(self, title: str | Path, sources: Sequence[Source], scale: int) -> list[Pair]:
+        """The sources' pairs, decoded unless they already are. They replace others of `title`.
+
+        A path as `title` is the folder of the originals: the copies go when it does.
+        """
         root = self.folder or os.environ.get("DENSENAS_CACHE") or user_cache_path("densenas")
-        home = Path(root).expanduser() / "images" / text_digest([title, scale])
+        home = Path(root).expanduser() / "images" / text_digest([str(title), scale])
         stamp = text_digest([FORMAT, *(source.stamp() for source in sources)])
         index, pixels = home / f"{stamp}.json", home / f"{stamp}.pixels"
+        self._in_use.add(home)
+        limit, built = size_limit(), False
         try:
-            home.mkdir(parents=True, exist_ok=True)
-            with FileLock(home.with_suffix(".lock")):
+            with entered(home, title if isinstance(title, Path) else None):
                 try:
-                    return _open(index, pixels)
+                    pairs = _open(index, pixels)
                 except (FileNotFoundError, ValueError):  # Not built yet, or cut short since.
                     for stale in home.iterdir():
                         stale.unlink()
                     self._build(index, pixels, sources, scale)
-                    return _open(index, pixels)
+                    pairs, built = _open(index, pixels), True
+            # Only growth makes room, or sets that exceed the limit together would evict each other.
+            evict(home.parent, self._in_use, limit if built else math.inf)
         except OSError as error:
             raise DenseNASError(
                 f"Decoded images cannot be kept in {root}: {error.strerror}."
                 " Name another folder in DENSENAS_CACHE or data.cache."
             ) from error
+        return pairs
 
     def _build(self, index: Path, pixels: Path, sources: Sequence[Source], scale: int) -> None:
         entries = []
         with atomic(pixels) as partial, partial.open("wb") as file:
+            partial.chmod(0o600)
             file.write(bytes([FORMAT]))  # An empty file cannot be mapped.
 
             def stored(image: np.ndarray) -> tuple[int, ...]:
@@ -69,7 +78,9 @@ class Cache:
                 entries.append(
                     vars(pair) | {"large": large, "small": small, "thumbnail": thumbnail}
                 )
-        write_text(index, json.dumps(entries))
+        with atomic(index) as partial:
+            partial.touch(0o600)
+            partial.write_text(json.dumps(entries), encoding="utf-8")
 
     def _decoded(self, sources: Sequence[Source], scale: int) -> Iterator[Pair]:
         """Reads to the end even after a failure, so that all damaged files are named at once."""

@@ -14,7 +14,7 @@ def read_pairs(
 ) -> tuple[list[Pair], list[str]]:
     """The pairs of the true originals in `layout`, and notes on the rest."""
     sources = [Files(original) for original in layout.originals]
-    pairs = {pair.name: pair for pair in cache.pairs(str(folder.resolve()), sources, scale)}
+    pairs = {pair.name: pair for pair in cache.pairs(folder.resolve(), sources, scale)}
     reductions = [
         pairs[original.name]
         for original in layout.originals
