@@ -37,7 +37,7 @@ def read_folders(folders: Sequence[Path], scale: int, cache: Cache) -> tuple[lis
 def scorable(pairs: Sequence[Pair], scale: int, folder: Path) -> tuple[list[Pair], list[str]]:
     """Those that are large enough to score, and a note on the others."""
     side = smallest_side(scale)
-    tiny = [pair for pair in pairs if min(pair.large.shape[:2]) < side]
+    tiny = {pair for pair in pairs if min(pair.large.shape[:2]) < side}
     if len(tiny) == len(pairs):
         raise DenseNASError(
             f"The images in {folder} are too small to score: {side}×{side} is needed."
@@ -60,7 +60,7 @@ class Dataset:
             validation, more_notes = scorable(validation, scale, data.val)
             self.notes += notes + more_notes
         elif data.train:
-            validation = _held_back(training, scale)
+            validation = _held_back(training, scale, data)
         else:
             validation = cache.pairs("embedded validation", embedded.VALIDATION, scale)
         self.validation = sorted(validation, key=lambda pair: pair.content)
@@ -92,9 +92,12 @@ class Dataset:
         return pictures
 
 
-def _held_back(pairs: list[Pair], scale: int) -> list[Pair]:
-    """Chosen without regard to the patch, so that every stage of a run validates on the same."""
-    pictures = by_picture([p for p in pairs if min(p.large.shape[:2]) >= smallest_side(scale)])
+def _held_back(pairs: list[Pair], scale: int, data: DataSettings) -> list[Pair]:
+    """Of those that hold the run's largest patch, so that every stage validates on the same."""
+    patch = max(data.patch, data.retrain_patch or 0) * (scale if data.patch_of == "small" else 1)
+    sides = {pair: min(pair.large.shape[:2]) for pair in pairs}
+    needed = min(patch - patch % scale, max(sides.values(), default=0))
+    pictures = by_picture([p for p in pairs if sides[p] >= max(needed, smallest_side(scale))])
     count = min(max(round(len(pictures) / _PICTURES_FOR_EACH_HELD_BACK), 1), _MOST_HELD_BACK)
     return list(chain(*pictures[:count]))
 

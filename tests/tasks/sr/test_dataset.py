@@ -1,12 +1,19 @@
 import shutil
+import time
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from networkx import connected_components, from_numpy_array
 
 from densenas.errors import DenseNASError
+from densenas.tasks.sr import copies
 from densenas.tasks.sr.bicubic import reduce
 from densenas.tasks.sr.cache import Cache
 from densenas.tasks.sr.dataset import Dataset, read_folders
+from densenas.tasks.sr.pairs import Pair
 from densenas.tasks.sr.settings import DataSettings
 
 
@@ -89,3 +96,38 @@ def test_small_images_are_used_if_they_fit_and_else_computed(tmp_path, photo, sa
     assert np.array_equal(a.large, photo(0, 33, 41)[:32, :40])
     assert np.array_equal(b.small, reduce(photo(1), 2))
     assert "b.png" in note
+
+
+@pytest.mark.parametrize(
+    "patches", [{"patch": 24}, {"retrain_patch": 24}, {"patch": 48, "patch_of": "large"}]
+)
+def test_a_picture_too_small_to_train_on_does_not_validate(album, patches):
+    folder = album(range(3))
+    album(range(10, 30), side=40)
+    data = DataSettings(train=folder, **({"patch": 8} | patches))
+    (held,) = Dataset(data, 2, 8, Cache()).validation
+    assert held.large.shape == (64, 64, 3)
+
+
+def frames(thumbnails):
+    pixel = np.zeros((1, 1, 3), np.uint8)
+    return [Pair(str(n), pixel, pixel, t, f"{n:06}") for n, t in enumerate(thumbnails)]
+
+
+@given(seed=st.integers(0, 999), rows=st.integers(1, 40))
+def test_pictures_are_chains_of_likeness(seed, rows):
+    angles = np.random.default_rng(seed).uniform(0, 3, (40, 1))
+    waves = 128 + 100 * np.sin(angles + np.arange(144) * np.pi / 72)
+    thumbnails = waves.round().astype(np.uint8)
+    chains = connected_components(from_numpy_array(np.corrcoef(thumbnails) > 0.995))
+    with patch.object(copies, "_ROWS_AT_ONCE", rows):
+        found = copies.by_picture(frames(thumbnails))
+    assert [[int(p.name) for p in group] for group in found] == sorted(map(sorted, chains))
+
+
+def test_thousands_of_like_frames_are_grouped_at_once():
+    random = np.random.default_rng(0)
+    video = frames(random.integers(250, size=144) + random.integers(3, size=(4000, 144)))
+    started = time.thread_time()
+    assert len(copies.by_picture(video)) == 1
+    assert time.thread_time() - started < 2
