@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 _COLUMNS_AT_ONCE = 256
@@ -58,6 +57,8 @@ class Bicubic(nn.Module):
 
 
 def _resize_rows(pixels: np.ndarray, count: int) -> np.ndarray:
+    from scipy import sparse  # Here, since `upscale` never needs it.
+
     rows, weights = _taps(len(pixels), count)
     starts = np.arange(count + 1) * rows.shape[1]
     matrix = sparse.csr_array((weights.ravel(), rows.ravel(), starts), (count, len(pixels)))

@@ -1,7 +1,9 @@
 """Scoring a model on a folder of images."""
 
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from torch import nn
@@ -48,8 +50,15 @@ class ScoringSet:
         self.fingerprint = text_digest(sorted(pair.content for pair in self.pairs))
 
     def score(self, model: nn.Module, trained_on: Collection[str] = ()) -> Scores:
-        enlarge = Enlarger(model, self.scale)
-        per_image = {p.name: score(enlarge(p.small), p.large, self.scale) for p in self.pairs}
+        enlarge = Enlarger(model, self.scale, frozen=True)
+        enlarge.expect(sum(pair.small.size // 3 for pair in self.pairs))
+        scoring: dict[str, Future[dict[str, float]]] = {}
+        with ThreadPoolExecutor(1) as pool:  # One image is scored while the next is enlarged.
+            for pair in self.pairs:
+                made = enlarge(pair.small)
+                wait(islice(reversed(scoring.values()), 1))
+                scoring[pair.name] = pool.submit(score, made, pair.large, self.scale)
+        per_image = {name: scores.result() for name, scores in scoring.items()}
         known = set(trained_on)
         seen = [pair.name for pair in self.pairs if pair.digest in known]
         warning = f"The score is too high, as the model was trained on {listed(seen)}."

@@ -1,114 +1,136 @@
-"""Reading and writing picture files."""
+"""Reading picture files."""
 
 import os
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyvips
-from PIL import BmpImagePlugin, Image, PngImagePlugin
+from PIL import BmpImagePlugin
 
 from densenas.errors import DenseNASError
-from densenas.files import atomic
+from densenas.tasks.sr import tags
 from densenas.tasks.sr.jpeg import open_jpeg
 
 MAX_PIXELS = 500_000_000
+PROFILE = "icc-profile-data"
 
-_JPEG = {"Q": 95, "subsample_mode": "off"}
-_TIFF = {"compression": "deflate"}
-WRITABLE: dict[str, dict] = {
-    ".png": {},
-    ".jpg": _JPEG,
-    ".jpeg": _JPEG,
-    ".jpe": _JPEG,
-    ".jfif": _JPEG,
-    ".tif": _TIFF,
-    ".tiff": _TIFF,
-    ".webp": {"lossless": True},
-    ".bmp": {},
-}
-"""The suffixes that can be written, each with its encoder's options."""
-
-_PROFILE = "icc-profile-data"
+_DAMAGE = (pyvips.Error, OSError, SyntaxError, ValueError, LookupError, struct.error)
 
 
 @dataclass(frozen=True)
 class Picture:
-    """Upright H×W×C pixels of 8 or 16 bits: grey or RGB, and then alpha if there is any."""
+    """Upright H×W×C pixels of 8 or 16 bits: grey or RGB, and then at most one more band."""
 
     pixels: np.ndarray
     profile: bytes | None = None
+    colour_chunks: tags.Chunks = field(default_factory=dict)
+    resolution: tuple[float, float] | None = None
+    """Pixels a millimetre, across and down, if the file states them."""
+    has_alpha: bool = False
+    """Whether there is a band after the colours and it is alpha, not infrared or a spot colour."""
 
     @property
-    def has_alpha(self) -> bool:
+    def has_extra_band(self) -> bool:
         return self.pixels.shape[2] in (2, 4)
 
     @property
     def colour(self) -> np.ndarray:
-        return self.pixels[..., :-1] if self.has_alpha else self.pixels
+        return self.pixels[..., :-1] if self.has_extra_band else self.pixels
 
 
 def read_picture(path: Path) -> Picture:
     try:
-        image = _in_grey_or_rgb(_open(path), path).autorot()
-        pixels = image.numpy().reshape(image.height, image.width, image.bands)
-    except (pyvips.Error, OSError, SyntaxError, ValueError) as error:
+        return _read(path)
+    except _DAMAGE as error:
         cause = error.strerror if isinstance(error, OSError) else None
         problem = cause or "it is damaged, or in a format that is not supported"
         raise DenseNASError(f"{path} cannot be read: {problem}. Replace or remove it.") from error
-    return Picture(pixels, image.get(_PROFILE) if image.get_typeof(_PROFILE) else None)
 
 
 def read_rgb(path: Path) -> np.ndarray:
     """Any picture as 8-bit RGB, which is what training and scoring see."""
-    colour = read_picture(path).colour
-    if colour.dtype == np.uint16:
-        colour = ((colour.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    return read_rgb_alike([path])[0]
+
+
+def read_rgb_alike(paths: list[Path]) -> list[np.ndarray]:
+    """The same for a picture and its reductions. Those of its type are taken at its depth."""
+    colours = [read_picture(path).colour for path in paths]
+    first = colours[0]
+    return [_rgb(c, white_of(first if c.dtype == first.dtype else c)) for c in colours]
+
+
+def white_of(colour: np.ndarray) -> int:
+    """The level of white. Sensors put 8, 10, 12 or 14 bits into the low end of a 16-bit file."""
+    if colour.dtype == np.uint8:
+        return 255
+    brightest = int(colour.max(initial=0))
+    white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
+    # A dark picture that was widened from 8 bits has only multiples of 257.
+    return white if white < 65535 and (colour % 257).any() else 65535
+
+
+def _rgb(colour: np.ndarray, white: int) -> np.ndarray:
+    if white == 65535:
+        colour = (colour.astype(np.uint32) + 128) // 257
+    elif colour.dtype == np.uint16:
+        colour = colour.clip(max=white) // ((white + 1) // 256)
+    colour = colour.astype(np.uint8, copy=False)
     return np.ascontiguousarray(np.broadcast_to(colour, (*colour.shape[:2], 3)))
 
 
-def check_writable(picture: Picture, path: Path) -> None:
-    """Refuses a format that would lose the picture's alpha or depth."""
-    suffix = path.suffix.lower()
-    if suffix not in WRITABLE:
-        raise DenseNASError(f"{path} cannot be written. End it in one of {', '.join(WRITABLE)}.")
-    if picture.has_alpha and suffix not in (".png", ".tif", ".tiff", ".webp"):
-        raise DenseNASError(f"{path} cannot hold the picture's transparency. Write a .png.")
-    if picture.pixels.dtype == np.uint16 and suffix not in (".png", ".tif", ".tiff"):
-        raise DenseNASError(f"{path} cannot hold the picture's 16 bits. Write a .png or a .tif.")
-
-
-def write_picture(picture: Picture, path: Path) -> None:
-    """Writes the pixels and the colour profile, and no other metadata."""
-    check_writable(picture, path)
-    try:
-        with atomic(path) as partial:
-            _encode(picture, partial)
-    except (pyvips.Error, OSError) as error:
-        cause = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
-        raise DenseNASError(f"{path} cannot be written: {cause}.") from error
-
-
-def _open(path: Path) -> pyvips.Image:
+def _read(path: Path) -> Picture:
     with path.open("rb") as file:
-        signature = file.read(4)
+        signature = file.read(12)
     if signature.startswith(b"BM"):  # libvips has no BMP codec.
-        with BmpImagePlugin.BmpImageFile(path) as bitmap:
-            _check_header(path, *bitmap.size, frames=1)
-            mode = {"1": "L", "P": "RGB"}.get(bitmap.mode, bitmap.mode)
-            return _to_vips(np.atleast_3d(np.asarray(bitmap.convert(mode))))
-    if signature.startswith(b"\xff\xd8"):
-        image = open_jpeg(path)
-    else:
-        # Given a source, libvips neither takes brackets in the name for options nor caches by name.
-        source = pyvips.Source.new_from_file(os.fsencode(path))
-        image = pyvips.Image.new_from_source(source, "", fail_on="error")
-    frames = image.get_n_pages()
-    if signature == b"\x89PNG":  # libvips sees only the first frame of an animated PNG.
-        with PngImagePlugin.PngImageFile(path) as png:
-            frames = png.n_frames
+        return _read_bitmap(path)
+    image = open_jpeg(path) if signature.startswith(b"\xff\xd8") else _open(path)
+    loader, frames, page = image.get("vips-loader"), image.get_n_pages(), 0
+    chunks: tags.Chunks = {}
+    if loader.startswith("png"):  # libvips sees only the first frame of an animated PNG.
+        chunks = tags.png_tags(path)
+        frames = int.from_bytes(chunks.get(b"acTL", b"\1")[:4])
+    elif loader.startswith("heif"):
+        chunks = tags.avif_colour(path)
+    elif loader.startswith("tiff"):
+        pages = (tags.tiff_pictures(path) if frames > 1 else []) or list(range(frames))
+        frames, page = len(pages), pages[0]
+        # Its own limit of 50 MB would refuse a photograph that is stored as one strip.
+        lifted = {"unlimited": True} if pyvips.at_least_libvips(8, 17) else {}
+        image = _open(path, page=page, **lifted)
     _check_header(path, image.width, image.height, frames)
-    return image
+    stated = image.get_typeof("resolution-unit") or chunks.get(b"pHYs", b"")[8:] == b"\1"
+    resolution = image.xres, image.yres
+    if image.get_typeof("orientation") and image.get("orientation") > 4:  # It lies on its side.
+        resolution = resolution[::-1]
+    image = _in_grey_or_rgb(image, path).autorot()
+    is_tiff = loader.startswith("tiff")
+    return Picture(
+        image.numpy().reshape(image.height, image.width, image.bands),
+        image.get(PROFILE) if image.get_typeof(PROFILE) else None,
+        {kind: body for kind, body in chunks.items() if kind in tags.COLOUR_CHUNKS},
+        resolution if stated and min(resolution) > 0.01 else None,
+        has_alpha=image.bands in (2, 4) and (not is_tiff or tags.tiff_band_is_alpha(path, page)),
+    )
+
+
+def _open(path: Path, **options: object) -> pyvips.Image:
+    # Given a source, libvips neither takes brackets in the name for options nor caches by name.
+    source = pyvips.Source.new_from_file(os.fsencode(path))
+    return pyvips.Image.new_from_source(source, "", fail_on="error", **options)
+
+
+def _read_bitmap(path: Path) -> Picture:
+    with BmpImagePlugin.BmpImageFile(path) as bitmap:
+        _check_header(path, *bitmap.size, frames=1)
+        mode = {"1": "L", "P": "RGB"}.get(bitmap.mode, bitmap.mode)
+        across, down = (dpi / 25.4 for dpi in bitmap.info.get("dpi", (0, 0)))
+        return Picture(
+            np.atleast_3d(np.array(bitmap.convert(mode))),
+            resolution=(across, down) if across and down else None,
+            has_alpha=mode == "RGBA",
+        )
 
 
 def _check_header(path: Path, width: int, height: int, frames: int) -> None:
@@ -127,32 +149,10 @@ def _in_grey_or_rgb(image: pyvips.Image, path: Path) -> pyvips.Image:
         image = image.icc_transform("srgb", embedded=True, input_profile="cmyk", depth=depth)
     elif image.interpretation in ("lab", "labq", "labs"):
         image = image.colourspace("srgb")
-    if image.format not in ("uchar", "ushort") or image.bands > 4:
+    colours = 1 if image.interpretation in ("b-w", "grey16") else 3
+    if image.format not in ("uchar", "ushort") or image.bands > colours + 1:
         raise DenseNASError(
             f"{path} has {image.bands} channels of type {image.format}."
             " Save it as grey or RGB, in 8 or 16 bits."
         )
     return image
-
-
-def _to_vips(pixels: np.ndarray) -> pyvips.Image:
-    height, width, bands = pixels.shape
-    deep = pixels.dtype == np.uint16
-    kinds = ("grey16", "rgb16") if deep else ("b-w", "srgb")
-    image = pyvips.Image.new_from_memory(
-        np.ascontiguousarray(pixels).data, width, height, bands, "ushort" if deep else "uchar"
-    )
-    return image.copy(interpretation=kinds[bands > 2])
-
-
-def _encode(picture: Picture, path: Path) -> None:
-    suffix = path.suffix.lower()
-    if suffix == ".bmp":
-        grey = picture.pixels.shape[2] == 1
-        Image.fromarray(picture.pixels[..., 0] if grey else picture.pixels).save(path)
-        return
-    image = _to_vips(picture.pixels)
-    if picture.profile:
-        image.set_type(pyvips.GValue.blob_type, _PROFILE, picture.profile)
-    target = pyvips.Target.new_to_file(os.fsencode(path))
-    image.write_to_target(target, suffix, keep="icc", **WRITABLE[suffix])

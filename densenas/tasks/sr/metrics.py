@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from statistics import fmean
 
 import numpy as np
-from skimage.metrics import structural_similarity
 
 PERFECT_PSNR = 100.0
 """The ceiling, so that a perfect image leaves a mean finite."""
@@ -20,6 +19,8 @@ def smallest_side(scale: int) -> int:
 
 def score(made: np.ndarray, truth: np.ndarray, border: int) -> dict[str, float]:
     """Compares two 8-bit H×W×3 images, leaving out `border` pixels at each edge."""
+    from skimage.metrics import structural_similarity  # Here, since `upscale` never needs it.
+
     inner = np.s_[border : truth.shape[0] - border, border : truth.shape[1] - border]
     made, truth = made[inner], truth[inner]
     squares = largest = similarity = 0.0

@@ -10,7 +10,7 @@ import numpy as np
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import crop_to_multiple, reduce
 from densenas.tasks.sr.folders import Original
-from densenas.tasks.sr.images import read_rgb
+from densenas.tasks.sr.images import read_rgb, read_rgb_alike
 from densenas.tasks.sr.thumbnails import related, thumbnail
 
 
@@ -62,10 +62,9 @@ class Files:
 
     def read(self, scale: int) -> Pair:
         name, small_path = self.original.name, self.original.small
-        large = read_rgb(self.original.path)
         if small_path is None:
-            return pair_of(name, large, scale)
-        small = read_rgb(small_path)
+            return pair_of(name, read_rgb(self.original.path), scale)
+        large, small = read_rgb_alike([self.original.path, small_path])
         cropped = crop_to_multiple(large, scale)
         fits = small.shape[:2] == (large.shape[0] // scale, large.shape[1] // scale)
         if fits and related(thumbnail(small), thumbnail(cropped)):

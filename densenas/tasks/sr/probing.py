@@ -12,7 +12,7 @@ from densenas.graph.running import mode, placed_like, quiet_trial
 MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
 
-_ODD_SIDE = 13
+ODD_SIDE = 13
 
 
 @contextmanager
@@ -22,14 +22,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def noise(side: int) -> Tensor:
+    return torch.rand(1, 3, side, side, generator=torch.Generator().manual_seed(0))
+
+
 def size_multiple(model: nn.Module, scale: int) -> int:
     """What the sides of an input must be a multiple of, as with `pixel_unshuffle`."""
     outcomes = []
     for multiple in (1, 2, 3, 4, 8, 16, 32):
-        side = _ODD_SIDE * multiple
+        side = ODD_SIDE * multiple
         try:
             with quiet_trial():
-                output = model(placed_like(model, torch.zeros(1, 3, side, side)))
+                output = model(placed_like(model, noise(side)))
         except (RuntimeError, AssertionError, ValueError) as error:
             outcomes.append(f"it fails with '{error!s:.200}'")
             continue
@@ -38,20 +42,23 @@ def size_multiple(model: nn.Module, scale: int) -> int:
             return multiple
         outcomes.append(f"it returns {shape}")
     raise DenseNASError(
-        f"The model does not enlarge RGB images ×{scale}: given {(1, 3, _ODD_SIDE, _ODD_SIDE)},"
+        f"The model does not enlarge RGB images ×{scale}: given {(1, 3, ODD_SIDE, ODD_SIDE)},"
         f" {outcomes[0]}. Check the model and the scale."
     )
 
 
-def takes_channels_last(model: nn.Module, multiple: int) -> bool:
-    """That layout is quicker, but a model that calls `view` on its activations may refuse it."""
-    side = _ODD_SIDE * multiple
-    try:
-        with quiet_trial():
-            model(placed_like(model, torch.zeros(1, side, side, 3).permute(0, 3, 1, 2)))
-    except RuntimeError:
+def follows_shifts(model: nn.Module, scale: int, reach: int) -> bool:
+    """Whether moving the input by one pixel only moves the output, away from the edges."""
+    if reach > MAX_REACH // 2:  # The trial would cost more than finer cuts save.
         return False
-    return True
+    side = 2 * reach + ODD_SIDE
+    images = noise(side + 1)
+    first, second = (
+        model(placed_like(model, images[..., n : n + side, n : n + side].clone())) for n in (0, 1)
+    )
+    start, stop = reach * scale, (side - 1 - reach) * scale
+    moved = first[..., scale:, scale:][..., start:stop, start:stop]
+    return moved.allclose(second[..., start:stop, start:stop], rtol=0, atol=1e-5)
 
 
 def reach(model: nn.Module, scale: int, grid: int) -> int:

@@ -1,92 +1,161 @@
 """Running a model over an image of any size, in tiles that leave no seams."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import product
+from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
+from densenas.deploy.inference import for_inference
+from densenas.deploy.onnx_runtime import in_onnx_runtime
 from densenas.errors import Diverged
-from densenas.graph.running import placed_like
+from densenas.graph.running import Layout, placed_like
 from densenas.tasks.sr.cache import Progress
-from densenas.tasks.sr.probing import evaluating, reach, size_multiple, takes_channels_last
+from densenas.tasks.sr.images import white_of
+from densenas.tasks.sr.probing import (
+    ODD_SIDE,
+    evaluating,
+    follows_shifts,
+    noise,
+    reach,
+    size_multiple,
+)
 
 _WHOLE_PIXELS = 384**2
-_LUMA = (0.299, 0.587, 0.114)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+_TORCH_TILE = 256, 256
+_ONNX_TILE = 300, 400
+"""Height and width. ONNX Runtime reuses its memory, so larger tiles cost it no page faults."""
+
+_WORTH_TRACING = 8e10
+"""Pixels × parameters, about the multiply-adds, from which ONNX Runtime repays its start on one
+thread. More threads hasten the network and not the start."""
+
+Network = Callable[[np.ndarray], np.ndarray]
+"""From 1×3×H×W to 1×3×sH×sW, both float32 in 0..1."""
 
 
 class Enlarger:
     """Applies an RGB model to grey or RGB pixels of 8 or 16 bits, in bounded memory.
 
-    `tile` is the side of a tile without its overlap. It is best left to follow from the overlap.
+    Args:
+        tile: the side of a tile without its overlap. It is best left to follow from the overlap.
+        frozen: the model will not change, so a faster copy of it may run instead.
     """
 
-    def __init__(self, model: nn.Module, scale: int, tile: int | None = None) -> None:
-        self.model = model
+    def __init__(
+        self, model: nn.Module, scale: int, tile: int | None = None, *, frozen: bool = False
+    ) -> None:
         self.scale = scale
         self.tile = tile
         with evaluating(model):
             self.multiple = size_multiple(model, scale)
-            self.channels_last = takes_channels_last(model, self.multiple)
-        # A strided model may take any size, and still give other values when shifted off its grid.
-        self.grid = math.lcm(self.multiple, 8)
+        example = placed_like(model, noise(ODD_SIDE * self.multiple))
+        self.model = for_inference(model, example) if frozen else model
+        self._layout = Layout(self.model, (example,), modes=[False])
+        self.channels_last = self._layout.channels_last
+        self._network: Network = self._in_torch
+        self._tile = _TORCH_TILE
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        may_trace = frozen and parameters and example.is_cpu and example.dtype == torch.float32
+        worth = _WORTH_TRACING * min(torch.get_num_threads(), 4)
+        self._pixels_before_tracing = worth / parameters if may_trace else math.inf
+
+    def expect(self, pixels: int) -> None:
+        """Moves the model to ONNX Runtime once all the pixels announced so far repay that."""
+        self._pixels_before_tracing -= pixels
+        if self._pixels_before_tracing <= 0:
+            self._pixels_before_tracing = math.inf
+            example, check = (noise(side * self.multiple) for side in (ODD_SIDE, 22))
+            check = check[..., : 17 * self.multiple].contiguous()
+            if network := in_onnx_runtime(self.model, example, check):
+                self._network, self._tile = network, _ONNX_TILE
+
+    @property
+    def overlap(self) -> int:
+        return self._seams[0]
 
     @cached_property
-    def overlap(self) -> int:
+    def _seams(self) -> tuple[int, int]:
+        """The overlap, and the grid on which the edges of tiles must lie."""
+        # A strided model may take any size, and still give other values when shifted off its grid.
+        grid = math.lcm(self.multiple, 8)
         with evaluating(self.model):
-            return self._on_grid(reach(self.model, self.scale, self.grid))
+            overlap = reach(self.model, self.scale, grid)
+            if self.multiple == 1 and follows_shifts(self.model, self.scale, overlap):
+                grid = 1
+        return _rounded_up(overlap, grid), grid
 
-    def __call__(
-        self, pixels: np.ndarray, out: np.ndarray | None = None, progress: Progress | None = None
-    ) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width, channels = pixels.shape
-        if out is None:
-            out = np.empty((height * self.scale, width * self.scale, channels), pixels.dtype)
-        whole = self.tile is None and height * width <= _WHOLE_PIXELS
-        tiles = list(product(self._spans(height, whole), self._spans(width, whole)))
-        with evaluating(self.model):
-            for done, (rows, columns) in enumerate(tiles, 1):
-                read, keep, write = zip(rows, columns, strict=True)
-                out[write] = self._enlarged(pixels[read], keep)
-                if progress:
-                    progress(done, len(tiles))
+        out = np.empty((height * self.scale, width * self.scale, channels), pixels.dtype)
+        top = 0
+        for band in self.bands(pixels):
+            out[top : top + len(band)] = band
+            top += len(band)
         return out
 
-    def _spans(self, length: int, whole: bool) -> Iterator[tuple[slice, slice, slice]]:
-        """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
-        overlap = 0 if whole else self.overlap
-        step = length if whole else self._on_grid(self.tile or min(max(4 * overlap, 256), 512))
-        for start in range(0, length, step):
-            stop, first = min(start + step, length), max(start - overlap, 0)
-            yield (
-                slice(first, stop + overlap),
-                slice((start - first) * self.scale, (stop - first) * self.scale),
-                slice(start * self.scale, stop * self.scale),
-            )
-
-    def _enlarged(self, pixels: np.ndarray, keep: tuple[slice, ...]) -> np.ndarray:
-        white = np.iinfo(pixels.dtype).max
-        images = torch.from_numpy(np.divide(pixels, white, dtype=np.float32))[None]
-        images = images.expand(-1, -1, -1, 3).contiguous().permute(0, 3, 1, 2)
-        images = self._padded(placed_like(self.model, images))
-        output = self.model(images if self.channels_last else images.contiguous())
-        colour = output[0].permute(1, 2, 0)[keep].float()
-        if not colour.sum().isfinite():
-            raise Diverged("The model's output is not finite. Train it again at a lower rate.")
-        colour = colour.clamp(0, 1)
-        if pixels.shape[2] == 1:
-            colour = (colour * colour.new_tensor(_LUMA)).sum(dim=2, keepdim=True)
-        return colour.mul_(white).round_().cpu().numpy()
-
-    def _padded(self, images: Tensor) -> Tensor:
-        below, right = (-side % self.multiple for side in images.shape[2:])
-        return (
-            functional.pad(images, (0, right, 0, below), "replicate") if below or right else images
+    def bands(self, pixels: np.ndarray, progress: Progress | None = None) -> Iterator[np.ndarray]:
+        """The result from top to bottom, a row of tiles at a time."""
+        height, width, channels = pixels.shape
+        self.expect(height * width)
+        white = white_of(pixels)
+        whole = self.tile is None and height * width <= _WHOLE_PIXELS
+        rows, columns = (
+            self._spans(length, side, whole)
+            for length, side in zip((height, width), self._tile, strict=True)
         )
+        for row, (read_rows, keep_rows, write_rows) in enumerate(rows):
+            shape = write_rows.stop - write_rows.start, width * self.scale, channels
+            band = np.empty(shape, pixels.dtype)
+            for done, (read, keep, write) in enumerate(columns, row * len(columns) + 1):
+                output = self._network(self._images(pixels[read_rows, read], white))
+                _store(output[0, :, keep_rows, keep], white, band[:, write])
+                if progress:
+                    progress(done, len(rows) * len(columns))
+            yield band
 
-    def _on_grid(self, length: int) -> int:
-        return -(-length // self.grid) * self.grid
+    def _spans(self, length: int, side: int, whole: bool) -> list[tuple[slice, slice, slice]]:
+        """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
+        overlap, grid = (0, 1) if whole else self._seams
+        longest = length if whole else self.tile or min(max(4 * overlap, side), 512)
+        step = _rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
+        spans = []
+        for start, stop in pairwise([*range(0, length, step), length]):
+            first = max(start - overlap, 0)
+            keep = slice((start - first) * self.scale, (stop - first) * self.scale)
+            write = slice(start * self.scale, stop * self.scale)
+            spans.append((slice(first, stop + overlap), keep, write))
+        return spans
+
+    def _images(self, pixels: np.ndarray, white: int) -> np.ndarray:
+        below, right = (-side % self.multiple for side in pixels.shape[:2])
+        if below or right:
+            pixels = np.pad(pixels, ((0, below), (0, right), (0, 0)), "edge")
+        images = np.empty((1, 3, *pixels.shape[:2]), np.float32)
+        return np.divide(pixels.transpose(2, 0, 1), white, out=images, dtype=np.float32)
+
+    def _in_torch(self, images: np.ndarray) -> np.ndarray:
+        with evaluating(self.model):
+            output = self.model(self._layout(placed_like(self.model, torch.from_numpy(images))))
+        return output.float().cpu().numpy()
+
+
+def _store(colour: np.ndarray, white: int, out: np.ndarray) -> None:
+    """Rounds 3×H×W in 0..1 to H×W×C levels. In NumPy: torch's threads would spin on afterwards."""
+    if not np.isfinite(colour).all():
+        raise Diverged("The model's output is not finite. Train it again at a lower rate.")
+    colour = colour.clip(0, 1)
+    if out.shape[2] == 1:
+        colour = (colour * _LUMA[:, None, None]).sum(axis=0, keepdims=True)
+    colour *= white
+    for channel, plane in enumerate(np.rint(colour, out=colour)):
+        out[..., channel] = plane
+
+
+def _rounded_up(length: int, grid: int) -> int:
+    return -(-length // grid) * grid

@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -34,7 +35,7 @@ def test_pairs_are_checked_once_too(album, read, photo, save, monkeypatch):
     save(folder / "0x2.png", photo(0, 32, 32))
     save(folder / "1x2.png", photo(2, 32, 32))
     read(folder)
-    monkeypatch.delattr("densenas.tasks.sr.pairs.read_rgb")
+    monkeypatch.delattr("densenas.tasks.sr.images.read_picture")
     assert [pair.name for pair in read(folder)[0]] == ["0.png", "1.png", "1x2.png"]
 
 
@@ -87,3 +88,42 @@ def test_an_unusable_cache_folder_says_how_to_name_another(tmp_path, album, read
     (tmp_path / "cache").touch()
     with pytest.raises(DenseNASError, match="DENSENAS_CACHE"):
         read(album([0]))
+
+
+def test_nobody_else_can_read_the_cache(tmp_path, album, read):
+    older = tmp_path / "cache/images" / ("a" * 16)
+    read(album([0]))
+    older.mkdir(0o755)
+    read(album([0]))
+    kept = [tmp_path / "cache", *(tmp_path / "cache").rglob("*")]
+    assert older in kept and not [path for path in kept if path.stat().st_mode & 0o077]
+
+
+def entries(tmp_path):
+    return len(list(tmp_path.glob("cache/**/*.pixels")))
+
+
+def test_the_least_recently_used_make_room(tmp_path, album, read, photo, monkeypatch):
+    monkeypatch.setenv("DENSENAS_CACHE_GB", str(2.5 * 64 * 64 * 3.75 / 1e9))
+    a, b, c = (album([0], name) for name in "abc")
+    _, (evicted, _), _, _ = read(a), read(b), read(a), read(c)
+    assert entries(tmp_path) == 2
+    assert np.array_equal(evicted[0].large, photo(0))
+    assert [bool(read(folder)[1]) for folder in (a, c, b)] == [False, False, True]
+
+
+def test_one_task_keeps_all_it_needs_whatever_the_limit(tmp_path, album, monkeypatch):
+    monkeypatch.setenv("DENSENAS_CACHE_GB", "0")
+    read_folders([album([0], "a"), album([1], "b")], 2, Cache(tmp_path / "cache"))
+    assert entries(tmp_path) == 2
+
+
+@pytest.mark.parametrize("why", ["deleted", "unused"])
+def test_copies_do_not_outlive_their_use(tmp_path, album, read, why):
+    read(gone := album([0], "gone"))
+    (entry,) = tmp_path.glob("cache/images/*/")
+    (mine := tmp_path / "cache/images/holiday").mkdir()
+    os.utime(mine, (0, 0))
+    shutil.rmtree(gone) if why == "deleted" else os.utime(entry, (0, 0))
+    read(album([1]))
+    assert not list(entry.parent.glob(f"{entry.name}*")) and mine.exists()

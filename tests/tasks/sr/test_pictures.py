@@ -5,7 +5,9 @@ import zlib
 import numpy as np
 import pytest
 import pyvips
-from PIL import ExifTags, Image, ImageCms
+import tifffile
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
+from torch import nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic
@@ -160,3 +162,167 @@ def test_pngsuite_keeps_size_kind_and_colours(outside_data, tmp_path, nearest):
             colour = ours.colour >> (8 if depth == 16 else 0)
         visible = doubled(read_picture(source).pixels[..., -1] > 0) if alpha else ...
         assert (colour == expected)[visible].all(), path.name
+
+
+FORMATS = [".png", ".jpg", ".tif", ".webp", ".bmp"]
+
+
+def stated_dpi(path):
+    """Pillow gives a TIFF with no unit no dpi, and leaves a WebP's in its EXIF."""
+    image = opened(path)
+    if path.suffix == ".webp":
+        return tuple(float(image.getexif().get(tag, 0)) for tag in (282, 283))
+    if path.suffix == ".jpg" and "exif" in image.info:
+        return tuple(float(image.getexif()[tag]) for tag in (282, 283))
+    return tuple(map(float, image.info.get("dpi", (0, 0))))
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("source", ["in.png", "in.jpg", "in.tif", "in.bmp"])
+def test_the_printed_size_is_kept(tmp_path, photo, save, upscaled, source, suffix):
+    path = upscaled(save(tmp_path / source, photo(0, 8, 8), dpi=(300, 150)), suffix)
+    assert stated_dpi(path) == pytest.approx((600, 300), abs=0.1)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("source", ["in.png", "in.jpg", "in.tif", "in.webp"])
+def test_no_resolution_is_invented(tmp_path, photo, save, upscaled, source, suffix):
+    path = upscaled(save(tmp_path / source, photo(0, 8, 8)), suffix)
+    assert stated_dpi(path) == (0, 0)
+    assert read_picture(path).resolution is None
+
+
+def test_resolution_turns_with_the_picture_and_brings_no_place(tmp_path, photo, save, upscaled):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSMapDatum: "my home"}
+    path = upscaled(save(tmp_path / "in.jpg", photo(0), dpi=(300, 150), exif=exif), ".jpg")
+    assert stated_dpi(path) == pytest.approx((300, 600), abs=0.1)
+    assert b"my home" not in path.read_bytes()
+
+
+def chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def tagged(path, *chunks):
+    data = path.read_bytes()
+    path.write_bytes(data[:33] + b"".join(chunks) + data[33:])
+    return path
+
+
+REC_2020 = struct.pack(">8I", 31270, 32900, 70800, 29200, 17000, 79700, 13100, 4600)
+TAGS = {
+    "PQ": [chunk(b"cICP", bytes([9, 16, 0, 1])), chunk(b"cLLI", struct.pack(">II", 10**7, 10**6))],
+    "P3": [chunk(b"cICP", bytes([12, 13, 0, 1]))],
+    "narrow range": [chunk(b"cICP", bytes([1, 1, 0, 0]))],
+    "linear": [chunk(b"gAMA", struct.pack(">I", 100_000))],
+    "chromaticities": [chunk(b"cHRM", REC_2020)],
+}
+
+
+@pytest.mark.parametrize("chunks", TAGS.values(), ids=TAGS)
+def test_a_colour_tag_is_kept_or_the_format_refused(tmp_path, photo, save, upscaled, chunks):
+    source = tagged(save(tmp_path / "in.png", photo(0)), *chunks)
+    path = upscaled(source)
+    assert all(path.read_bytes().partition(b"IDAT")[0].count(each) == 1 for each in chunks)
+    assert np.array_equal(opened(path), doubled(photo(0)))
+    with pytest.raises(DenseNASError, match=r"gamut or gamma tag\. Write a \.png"):
+        upscaled(source, ".tif")
+
+
+@pytest.mark.parametrize("tag", [(b"cICP", b"\1\x0d\0\1"), (b"gAMA", struct.pack(">I", 45455))])
+def test_a_tag_that_says_srgb_bars_no_format(tmp_path, photo, save, upscaled, tag):
+    assert upscaled(tagged(save(tmp_path / "in.png", photo(0)), chunk(*tag)), ".jpg").exists()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize("points", [(9, 16), (9, 18), (12, 13), (1, 13)])
+def test_an_avifs_code_points_reach_the_png(tmp_path, photo, upscaled, mode, points):
+    Image.fromarray(photo(0)).convert(mode).save(source := tmp_path / "in.avif")
+    before, _, after = source.read_bytes().partition(b"nclx")
+    source.write_bytes(before + b"nclx" + struct.pack(">HH", *points) + after[4:])
+    kept = chunk(b"cICP", bytes([*points, 0, 1])) in upscaled(source).read_bytes()
+    assert kept == (points != (1, 13))
+
+
+def test_a_bitmap_gets_the_colours_that_the_profile_meant(tmp_path, upscaled):
+    colour = pyvips.Image.new_from_array(np.full((4, 4, 3), (220, 60, 40), np.uint8))
+    wide = colour.copy(interpretation="srgb").icc_transform("p3", input_profile="srgb")
+    wide.pngsave(str(tmp_path / "in.png"))
+    result = opened(upscaled(tmp_path / "in.png", ".bmp"))
+    assert result.getpixel((0, 0)) == pytest.approx((220, 60, 40), abs=2)
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_a_band_that_is_not_alpha_hides_nothing(tmp_path, photo, upscaled, colours):
+    infrared = np.zeros((64, 64, 1), np.uint8)
+    infrared[:, 32:] = 200
+    pixels, source = np.dstack([photo(0)[..., :colours], infrared]), tmp_path / "in.tif"
+    kind = "rgb" if colours == 3 else "minisblack"
+    tifffile.imwrite(source, pixels, photometric=kind, extrasamples=["unspecified"])
+    with tifffile.TiffFile(upscaled(source, ".tif")) as result:
+        assert result.pages[0].extrasamples == (0,)
+        assert np.array_equal(result.asarray()[..., :-1], doubled(pixels[..., :-1]))
+        assert result.asarray()[9, [9, 99], -1].tolist() == [0, 200]
+    with pytest.raises(DenseNASError, match="not alpha"):
+        upscaled(source, ".png")
+
+
+def test_several_grey_bands_are_not_taken_for_colours(tmp_path, photo):
+    tifffile.imwrite(tmp_path / "a.tif", photo(0), photometric="minisblack", planarconfig="contig")
+    with pytest.raises(DenseNASError, match="3 channels"):
+        read_picture(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("squeezed", [False, True])
+def test_long_text_and_a_large_profile_are_no_damage(tmp_path, photo, save, upscaled, squeezed):
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", "edited " * 300_000, zip=squeezed)
+    small = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = struct.pack(">I", 1_200_000) + small.ljust(1_200_000, b"\0")[4:]
+    source = save(tmp_path / "in.png", photo(0), pnginfo=text, icc_profile=profile)
+    result = read_picture(upscaled(source))
+    assert np.array_equal(result.pixels, doubled(photo(0))) and result.profile == profile
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["after", "before"])
+def test_a_tiffs_preview_is_no_page(tmp_path, photo, order):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        for pixels, is_preview in [(photo(0), 0), (photo(0, 16, 16), 1)][::order]:
+            file.write(pixels, photometric="rgb", subfiletype=is_preview)
+    assert np.array_equal(read_rgb(tmp_path / "a.tif"), photo(0))
+
+
+def test_a_large_tiff_in_one_strip_is_no_damage(tmp_path):
+    pixels, stored = np.ones((5200, 5200), np.uint16), {"level": 0}
+    tifffile.imwrite(
+        tmp_path / "a.tif", pixels, compression="zlib", compressionargs=stored, rowsperstrip=5200
+    )
+    assert np.array_equal(read_picture(tmp_path / "a.tif").pixels[..., 0], pixels)
+
+
+@pytest.mark.parametrize(("suffix", "width"), [(".webp", 8192), (".jpg", 32_751)])
+def test_a_formats_size_limit_is_found_before_the_work(tmp_path, save, nearest, suffix, width):
+    source = save(tmp_path / "in.png", np.zeros((1, width), np.uint8))
+    with pytest.raises(DenseNASError, match=f"cannot hold the picture's {2 * width}×2 pixels"):
+        upscale_path(nearest, 2, source, tmp_path / f"out{suffix}", progress=pytest.fail)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_sensors_bits_in_a_deeper_file_keep_every_level(tmp_path, save, bits):
+    levels = np.arange(256).reshape(16, 16)
+    source = save(tmp_path / "a.png", np.round(levels * (2**bits - 1) / 255).astype(np.uint16))
+    assert np.array_equal(read_rgb(source)[..., 0], levels)
+
+
+def test_a_dark_picture_widened_from_eight_bits_stays_dark(tmp_path, save):
+    levels = np.arange(12, dtype=np.uint16).reshape(3, 4)
+    assert np.array_equal(read_rgb(save(tmp_path / "a.png", levels * 257))[..., 0], levels)
+
+
+def test_the_network_sees_twelve_bits_at_their_full_range(tmp_path, save, upscaled, nearest):
+    pixels = np.array([[100, 2000, 4095]], np.uint16)
+    model = nn.Sequential(nearest, nn.Threshold(0.25, 0))
+    result = opened(upscaled(save(tmp_path / "in.png", pixels), model=model))
+    assert np.array_equal(result, doubled([[0, 2000, 4095]]))

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import densenas
 from densenas.errors import DenseNASError, Diverged
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.tasks.sr.distillation import ImageDistillation
@@ -36,6 +37,17 @@ class Viewing(nn.Conv2d):
         return torch.pixel_shuffle(features.view(len(images), -1).view_as(features), 2)
 
 
+def strided():
+    """It takes any size, but a shift by one pixel changes what it computes."""
+
+    class Strided(nn.Conv2d):
+        def forward(self, x):
+            coarse = super().forward(x).repeat_interleave(4, 2).repeat_interleave(4, 3)
+            return coarse[..., : 2 * x.shape[2], : 2 * x.shape[3]].sigmoid()
+
+    return Strided(3, 3, 3, stride=2, padding=1)
+
+
 def noise(height, width, channels=3):
     return np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
 
@@ -58,7 +70,13 @@ def test_a_model_that_sees_everything_gets_the_widest_overlap(nearest):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: plain(3, 4), lambda: unshuffling(2), lambda: unshuffling(3), lambda: Bicubic(2)],
+    [
+        lambda: plain(3, 4),
+        lambda: unshuffling(2),
+        lambda: unshuffling(3),
+        lambda: Bicubic(2),
+        strided,
+    ],
 )
 @given(height=st.integers(1, 70), width=st.integers(1, 70), tile=st.integers(9, 40))
 def test_tiles_give_what_the_whole_image_gives(make, height, width, tile):
@@ -86,7 +104,7 @@ def test_a_large_image_is_tiled_unasked(nearest):
     pixels, sides = noise(300, 900, 1), []
     nearest.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
     assert np.array_equal(Enlarger(nearest, 2)(pixels), pixels.repeat(2, 0).repeat(2, 1))
-    assert max(sides) == 256
+    assert max(sides) == 900 / 4
 
 
 def test_the_model_runs_in_eval_mode_and_is_left_as_it_was(nearest):
@@ -106,3 +124,49 @@ def test_an_output_that_is_not_finite_never_becomes_a_picture():
     nn.init.constant_(model[0].bias, torch.nan)
     with pytest.raises(Diverged):
         Enlarger(model, 2)(noise(4, 4))
+
+
+def test_tiles_overlap_by_the_reach_and_no_more():
+    model, sides = plain(3), []
+    enlarge = Enlarger(model, 2, tile=20)
+    assert enlarge.overlap == 3
+    model.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[3]))
+    enlarge(noise(1, 45))
+    assert sides == [18, 21, 18]
+
+
+def watched(enlarge):
+    calls = []
+    enlarge.model.register_forward_pre_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.parametrize("make", [lambda: densenas.load("x2"), lambda: unshuffling(2), strided])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_much_work_moves_to_onnx_runtime_within_one_level(make, dtype):
+    model, top = make(), np.iinfo(dtype).max
+    pixels = np.random.default_rng(0).integers(0, top, (41, 30, 3), dtype, endpoint=True)
+    enlarge = Enlarger(model, 2, frozen=True)
+    enlarge.expect(10**12)
+    in_torch = watched(enlarge)
+    assert np.abs(enlarge(pixels).astype(int) - Enlarger(model, 2)(pixels)).max() <= 1
+    assert not in_torch
+
+
+def test_a_small_picture_is_not_worth_onnx_runtime():
+    enlarge = Enlarger(plain(1), 2, frozen=True)
+    in_torch = watched(enlarge)
+    enlarge(noise(9, 9))
+    assert in_torch
+
+
+class Choosy(Viewing):
+    def forward(self, images):
+        return super().forward(images if images.mean() > 0.1 else 1 - images)
+
+
+def test_a_model_that_branches_on_the_picture_stays_in_pytorch():
+    model, dark = Choosy(), noise(9, 9) // 16
+    enlarge = Enlarger(model, 2, frozen=True)
+    enlarge.expect(10**12)
+    assert np.array_equal(enlarge(dark), Enlarger(model, 2)(dark))

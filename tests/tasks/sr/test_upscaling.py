@@ -1,5 +1,7 @@
 import os
 import shutil
+import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -9,6 +11,7 @@ from torch import nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic
+from densenas.tasks.sr.images import read_rgb
 from densenas.tasks.sr.listing import MARKER
 from densenas.tasks.sr.upscaling import upscale_path
 
@@ -149,3 +152,94 @@ def test_a_bad_request_changes_nothing(tmp_path, save, nearest, source, out, pro
     with pytest.raises(DenseNASError, match=problem):
         upscale_path(nearest, 2, tmp_path / source, tmp_path / out)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_each_file_may_have_its_own_model(tmp_path, album, photo, nearest):
+    folder, out, black = (
+        album(range(2)),
+        tmp_path / "out",
+        nn.Sequential(nearest, nn.Threshold(2, 0)),
+    )
+    models = {"0.png": nearest, "1.png": black}
+    upscale_path(lambda path: models[path.name], 2, folder, out)
+    assert np.array_equal(read_rgb(out / "0.png")[::2, ::2], photo(0))
+    assert not read_rgb(out / "1.png").any()
+    with pytest.raises(DenseNASError, match=r"another model, scale or input: 1\.png\."):
+        upscale_path(nearest, 2, folder, out)
+
+
+def meanwhile(action):
+    """A progress callback that acts once, while its job is still at work."""
+    pending = [action]
+    return lambda *_: pending and pending.pop()()
+
+
+def test_a_second_job_may_share_the_folder_but_no_output(tmp_path, album, nearest):
+    out = tmp_path / "out"
+
+    def other_jobs():
+        with pytest.raises(DenseNASError, match=r"Another upscale .* may make 3\.png"):
+            upscale_path(Bicubic(2), 2, album([3], "same name"), out)
+        assert upscale_path(Bicubic(2), 2, album([9], "other name"), out).written
+
+    folder = album(range(4))
+    assert len(upscale_path(nearest, 2, folder, out, progress=meanwhile(other_jobs)).written) == 4
+    assert len(upscale_path(nearest, 2, folder, out).skipped) == 4
+    assert upscale_path(Bicubic(2), 2, tmp_path / "other name", out).skipped
+
+
+def test_a_file_that_appears_meanwhile_is_neither_replaced_nor_adopted(tmp_path, album, nearest):
+    folder, theirs = album(range(2)), tmp_path / "out/1.png"
+    intrude = meanwhile(lambda: theirs.write_text("theirs"))
+    result = upscale_path(nearest, 2, folder, theirs.parent, progress=intrude)
+    assert "exists already" in result.failed[folder / "1.png"]
+    assert theirs.read_text() == "theirs"
+    with pytest.raises(DenseNASError, match="another model"):
+        upscale_path(nearest, 2, folder, theirs.parent)
+
+
+KILLED = """
+import os, signal, sys, torch
+from densenas.tasks.sr.upscaling import upscale_path
+os.fsync = lambda _, calls=[]: calls.append(1) if len(calls) < 2 else signal.raise_signal(9)
+upscale_path(torch.nn.Upsample(scale_factor=2), 2, *sys.argv[1:])
+"""
+
+
+def test_what_a_kill_leaves_is_gone_after_the_next_job(tmp_path, album, nearest):
+    folder, out = album(range(3)), tmp_path / "out"
+    assert subprocess.run([sys.executable, "-c", KILLED, folder, out]).returncode == -signal.SIGKILL
+    assert list(out.glob(".partial-*.png"))
+    result = upscale_path(nearest, 2, folder, out)
+    assert (len(result.skipped), len(result.written)) == (1, 2)
+    assert {path.name for path in out.iterdir()} == {"0.png", "1.png", "2.png", MARKER}
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".webp", ".bmp"])
+def test_a_picture_of_several_bands_is_written_whole(tmp_path, save, nearest, suffix):
+    pixels = np.random.default_rng(0).integers(0, 4, (1300, 120, 3), np.uint8)
+    source, out = save(tmp_path / "in.png", pixels), tmp_path / f"out{suffix}"
+    upscale_path(nearest, 2, source, out)
+    with Image.open(out) as image:
+        assert np.array_equal(image, pixels.repeat(2, 0).repeat(2, 1))
+
+
+def test_an_interrupted_picture_leaves_nothing(tmp_path, photo, save, nearest, capfd):
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    source = save(tmp_path / "in.png", photo(0, 1300, 120))
+    with pytest.raises(KeyboardInterrupt):
+        upscale_path(nearest, 2, source, tmp_path / "out.png", progress=interrupt)
+    assert list(tmp_path.iterdir()) == [source]
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It writes to /dev/full.")
+def test_a_full_disk_is_named(tmp_path, photo, save, nearest, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: open("/dev/full", "r+b"))  # noqa: PTH123, SIM115
+    source = save(tmp_path / "in.png", photo(0, 2000, 200))
+    with pytest.raises(DenseNASError, match=r"out\.png cannot be written"):
+        upscale_path(nearest, 2, source, tmp_path / "out.png")
+    assert list(tmp_path.iterdir()) == [source]
