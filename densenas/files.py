@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 _TEMPORARY = re.compile(r"\.(?:partial|writer)-([0-9a-f]{32}|\d+)\b")
 
@@ -41,6 +42,11 @@ def atomic(path: Path, *, replace: bool = True, tidy: bool = True) -> Iterator[P
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    """Where things that can be computed again are kept. It may not exist yet."""
+    return Path(os.environ.get("DENSENAS_CACHE") or user_cache_path("densenas")).expanduser()
 
 
 @contextmanager

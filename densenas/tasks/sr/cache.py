@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from densenas.digests import text_digest
 from densenas.errors import DenseNASError
-from densenas.files import atomic
+from densenas.files import atomic, cache_folder
 from densenas.tasks.sr.cache_entries import entered, evict, size_limit
 from densenas.tasks.sr.pairs import Pair, Source
 
@@ -36,7 +35,7 @@ class Cache:
 
         A path as `title` is the folder of the originals: the copies go when it does.
         """
-        root = self.folder or os.environ.get("DENSENAS_CACHE") or user_cache_path("densenas")
+        root = self.folder or cache_folder()
         home = Path(root).expanduser() / "images" / text_digest([str(title), scale])
         stamp = text_digest([FORMAT, *(source.stamp() for source in sources)])
         index, pixels = home / f"{stamp}.json", home / f"{stamp}.pixels"
