@@ -43,7 +43,7 @@ class Distillation(Task):
     ) -> None:
         self._teacher = copy.deepcopy(teacher).eval().requires_grad_(False)
         if inputs is None and not isinstance(val, Iterator):
-            inputs = _inputs_of(teacher, next(loaders.epoch(val, 0, 0)))
+            inputs = inputs_of(teacher, next(loaders.epoch(val, 0, 0)))
         super().__init__(
             train,
             val,
@@ -65,7 +65,7 @@ class Distillation(Task):
         return (placed_for_loss(self._teacher, output),)
 
 
-def _inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
+def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
     """The named items that `forward` takes, or as many of a tuple's as it requires."""
     keys, own = list(items(batch)), inspect.signature(model.forward).parameters.values()
     named = [p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
