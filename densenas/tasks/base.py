@@ -122,8 +122,13 @@ def items(batch: Batch) -> dict[Any, Any]:
 
 def batch_size(batch: Batch, axis: int = 0) -> int:
     """`axis` is that of the samples in tensors that have more than one."""
-    shapes = [tensor.shape for tensor in tensors(batch).values() if tensor.ndim]
-    return shapes[0][min(axis, len(shapes[0]) - 1)] if shapes else len(items(batch))
+    sizes = [x.shape[min(axis, x.ndim - 1)] for x in tensors(batch).values() if x.ndim]
+    # Lists with a sample an item, as in detection, and not lists of batched tensors.
+    lengths = [len(x) if type(x) in (list, tuple) else None for x in items(batch).values()]
+    unequal = len(set(lengths)) == 1 and len(set(sizes)) > 1
+    if lengths[0] and (not sizes or unequal or lengths == [1, 1]):
+        return lengths[0]
+    return sizes[0] if sizes else 1
 
 
 def sample_axis(tensor: Tensor, samples: int, axis: int = 0) -> int | None:
@@ -135,8 +140,9 @@ def is_by_sample(value: Any, samples: int) -> bool:
     """Whether `value` is a list with an item for each sample, as of boxes or names."""
     if type(value) not in (list, tuple) or len(value) != samples:
         return False
-    if type(value) is tuple:  # as the default collation makes of strings
-        return not tensors(value)
+    if type(value) is tuple:  # else it holds several batched tensors, such as an LSTM's states
+        shapes = [tensor.shape[:2] for tensor in tensors(value).values()]
+        return not shapes or any(shape and samples not in shape for shape in shapes)
     return not all(isinstance(x, Tensor) and sample_axis(x, samples) == 0 for x in value)
 
 

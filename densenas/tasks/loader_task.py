@@ -122,7 +122,7 @@ class Task(BaseTask):
         for batch in self.validation_batches():
             batch = placed_for_loss(model, batch)
             inputs, targets = self.inputs(batch), self.targets(batch)
-            sizes = batch_size(inputs, 0), batch_size(inputs, 1)
+            sizes = batch_size((*inputs, *targets), 0), batch_size((*inputs, *targets), 1)
             # A copy, since a model may return a buffer that its next call overwrites.
             result = Result((map_tensors(Tensor.clone, self.output(model, batch)), *targets), sizes)
             for metric in objects.values():

@@ -18,7 +18,7 @@ HELD_BYTES = 2**30
 LOSS_SAMPLES, LOSS_BYTES = 4096, 2**26
 """A loss is a mean, so it is taken in parts of this size: one over pairs grows with the square."""
 
-_MISFITS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError)
+_MISFITS = (RuntimeError, ValueError, LookupError, AssertionError, TypeError)
 """What a join of unlike batches raises, or a function that is given one of a wrong shape."""
 
 
@@ -104,8 +104,12 @@ def _over_all(function: Callable[..., Any], results: Sequence[Result], axis: int
 
     def score(part: Sequence[Result], axis: int, ragged: Sequence[Result] = ()) -> float | None:
         try:
-            like, counts = [r.arguments for r in ragged], [r.sizes[axis] for r in part]
-            return as_number(function(*_joined([r.arguments for r in part], counts, axis, like)))
+            counts = [result.sizes[axis] for result in part]
+            joined = [
+                _joined(list(values), counts, axis, [result.arguments[n] for result in ragged])
+                for n, values in enumerate(zip(*(r.arguments for r in part), strict=True))
+            ]
+            return as_number(function(*joined))
         except _MISFITS:
             return None
 

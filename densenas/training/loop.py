@@ -82,6 +82,9 @@ class Loop:
         ranks.join()
         self.device = pick_device(device)
         self.model, self.task, self.settings = model.to(self.device), task, settings
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with mode(model, training=False), torch.no_grad():
+                task.output(model, next(task.batches("all", 0)))
         ranks.copy_first(list(model.state_dict().values()))
         self._start = summary(model)
         self._asked_seed = seed

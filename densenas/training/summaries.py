@@ -9,14 +9,20 @@ from torch import Tensor, nn
 Summary = dict[str, list[float]]
 """For each floating tensor of a state: its mean, its deviation, and a fixed projection."""
 
+PROJECTED = 2**16
+"""The most values of a tensor that its projection takes."""
+
 
 def summary(model: nn.Module) -> Summary:
     found = {}
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel():
-            values = tensor.detach().cpu().double().flatten().nan_to_num(0, 0, 0)
-            direction = torch.arange(len(values), dtype=torch.float64).mul_(2.4).sin_()
-            projection = values @ direction / math.sqrt(len(values))
+            values = (
+                tensor.detach().cpu().to(torch.float64, copy=True).flatten().nan_to_num_(0, 0, 0)
+            )
+            some = values[:: len(values) // PROJECTED + 1]
+            direction = torch.arange(len(some), dtype=torch.float64).mul_(2.4).sin_()
+            projection = some @ direction / math.sqrt(len(some))
             found[name] = [float(values.mean()), float(values.std(correction=0)), float(projection)]
     return found
 

@@ -131,3 +131,18 @@ def test_a_function_that_pairs_samples_within_a_batch_is_averaged_over_batches()
 def test_labels_tell_a_short_batch_from_short_sequences():
     val = [(torch.ones(4, 9, 2), torch.ones(4)), (torch.ones(4, 5, 2), torch.ones(4))]
     assert Task(val, val, functional.mse_loss).example()[0].shape == (1, 9, 2)
+
+
+def test_lists_with_a_sample_an_item_are_joined_as_lists():
+    class Detector(nn.Linear):
+        def forward(self, images):
+            return [{"boxes": functional.linear(image, self.weight)} for image in images]
+
+    def loss(output, target):
+        pairs = zip(output, target, strict=True)
+        return torch.stack([(a["boxes"] - b["boxes"]).norm() for a, b in pairs]).median()
+
+    samples = [(torch.randn(n + 3, 4), {"boxes": torch.randn(n + 3, 4)}) for n in range(5)]
+    val = DataLoader(samples, 2, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    model, (images, boxes) = Detector(4, 4), zip(*samples, strict=True)
+    assert scores(model, val, loss)["loss"] == pytest.approx(loss(model(images), boxes).item())

@@ -146,3 +146,8 @@ def test_the_progress_bar_ends_each_stage_on_a_line_of_its_own():
     first, second = out.getvalue().splitlines()
     assert "[red]measure" in first and "1/5" in first
     assert "4/4" in second and f"{outcome.history[-1]['metrics']['accuracy']:.4g}" in second
+
+
+def test_a_lazy_model_trains():
+    history = densenas.retrain(nn.LazyLinear(2), classes(), steps=20, lr=0.05).history
+    assert history[-1]["metrics"]["loss"] < history[0]["metrics"]["loss"]
