@@ -17,6 +17,7 @@ Scale = Annotated[
     int | None, Option(min=2, max=8, metavar="N", help="Default: the model's, or else 2.")
 ]
 _MODELS = "A run folder, model file, shipped model such as x2, or 'bicubic'. Repeatable."
+_DEGRADATION = "Degrade the small images first: jpeg-75, or lanczos+blur-0.5+noise-3+jpeg-85."
 Models = Annotated[list[str] | None, Option("--model", metavar="MODEL", help=_MODELS)]
 
 
@@ -28,6 +29,7 @@ def evaluate(
     model: Models = None,
     run: Run = None,
     scale: Scale = None,
+    degradation: Annotated[str | None, Option(metavar="NAME", help=_DEGRADATION)] = None,
     space: ModelSpace = None,
     device: Device = "auto",
     format: Annotated[Format, Option(help="How to print the table.")] = "table",
@@ -38,19 +40,23 @@ def evaluate(
     """
     from densenas.cli.upscalers import open_upscalers
     from densenas.runs.model_file import model_name
-    from densenas.tasks.sr.plugin import Upscaling
+    from densenas.tasks.sr.degradations import named
+    from densenas.tasks.sr.evaluation import ScoringSet
 
     if json and format != "table":
         raise DenseNASError("Give --json or --format, not both.")
+    degrade = None if degradation is None else named(degradation)
     names = [model_name(name, None, session) for name in model or []]
     names += [model_name(None, run, session)] if run or not model else []
     scale, upscalers = open_upscalers(names, scale, space, device)
-    sets = [Upscaling(scale=scale).test_set(folder, session.count) for folder in data]
+    reading = partial(session.count, "Reading images")
+    sets = [ScoringSet(folder, scale, degradation=degrade, progress=reading) for folder in data]
+    conditions = ({"degradation": degradation} if degrade else {}) | {"scale": scale}
     rows: list[dict[str, Any]] = []
     for images, name in product(sets, names):
         session.count("Scoring", len(rows), len(sets) * len(names))
         scores = vars(images.score(*upscalers[name]))
-        rows.append({"model": name, "data": str(images.folder), "scale": scale} | scores)
+        rows.append({"model": name, "data": str(images.folder)} | conditions | scores)
     return rows[0] if len(rows) == 1 else {"results": rows}, lambda: show_scores(rows, format)
 
 

@@ -24,18 +24,19 @@ def show_scores(scores: Sequence[Mapping[str, Any]], format: Format) -> None:
         key for kind in (str, int, float) for key, v in scores[0].items() if isinstance(v, kind)
     ]
     rows = [[_cell(row[key]) for key in columns] for row in scores]
+    labels = sum(isinstance(value, str) for value in scores[0].values())
     if format == "csv":
         csv.writer(sys.stdout, lineterminator="\n").writerows(
             [columns, *([_not_a_formula(cell) for cell in row] for row in rows)]
         )
     elif format == "latex":
-        print("\\begin{tabular}{llrrrrr}\n\\hline")
+        print("\\begin{tabular}{" + ("l" * labels).ljust(len(columns), "r") + "}\n\\hline")
         print(" & ".join(_HEADS.get(key, key.title()) for key in columns), "\\\\\n\\hline")
         for row in rows:
             print(" & ".join(cell.translate(_LATEX) for cell in row), "\\\\")
         print("\\hline\n\\end{tabular}")
     else:
-        show_table(columns, rows, labels=2)
+        show_table(columns, rows, labels=labels)
     for note in dict.fromkeys(note for row in scores for note in row["notes"]):
         say(note, stderr=True)
 

@@ -150,3 +150,18 @@ def test_plot_writes_here_and_not_into_the_package(densenas):
 )
 def test_a_wrong_name_gets_a_hint(densenas, command, words):
     assert densenas(*command.split()).refused(*words)
+
+
+def test_evaluate_scores_under_a_degradation_as_on_such_files(densenas):
+    large = Image.fromarray(skimage.data.chelsea()[:96, :128])
+    for folder in ("pair/HR", "pair/LR", "alone"):
+        Path(folder).mkdir(parents=True)
+    large.save("pair/HR/a.png")
+    large.save("alone/a.png")
+    large.resize((64, 48), Image.Resampling.LANCZOS).save("pair/LR/a.jpg", quality=40)
+    command = ("evaluate", "--model", "bicubic", "--json", "--data")
+    named = densenas(*command, "alone", "--degradation", "lanczos+jpeg-40").json
+    assert named["psnr"] == pytest.approx(densenas(*command, "pair").json["psnr"], abs=0.01)
+    assert named["psnr"] < densenas(*command, "alone").json["psnr"] - 1
+    assert named["degradation"] == "lanczos+jpeg-40"
+    assert densenas(*command, "alone", "--degradation", "jpg").refused("jpeg-75")

@@ -11,7 +11,9 @@ from torch import nn
 from densenas.digests import text_digest
 from densenas.tasks.sr.cache import Cache, Progress
 from densenas.tasks.sr.dataset import read_folders, scorable
+from densenas.tasks.sr.degradations import degraded_pair
 from densenas.tasks.sr.metrics import mean_scores, score
+from densenas.tasks.sr.settings import Degradation
 from densenas.tasks.sr.tiling import Enlarger
 from densenas.text import listed
 
@@ -39,6 +41,7 @@ class ScoringSet:
         folder: Path,
         scale: int,
         *,
+        degradation: Degradation | None = None,
         cache: Path | None = None,
         progress: Progress | None = None,
     ) -> None:
@@ -48,6 +51,9 @@ class ScoringSet:
         self.pairs, more_notes = scorable(pairs, scale, self.folder)
         self.notes = notes + more_notes
         self.fingerprint = text_digest(sorted(pair.content for pair in self.pairs))
+        if degradation is not None:
+            self.pairs = [degraded_pair(pair, degradation) for pair in self.pairs]
+            self.fingerprint = text_digest([self.fingerprint, degradation])
 
     def score(self, model: nn.Module, trained_on: Collection[str] = ()) -> Scores:
         enlarge = Enlarger(model, self.scale, frozen=True)

@@ -11,11 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from densenas.tasks.sr.degradations import degraded, refuse_two_reductions
 from densenas.tasks.sr.pairs import Pair
+from densenas.tasks.sr.settings import Degradation
 
 _BATCHES_AHEAD = 4
 _CHANNEL_ORDERS = np.array(list(permutations(range(3))))
 _CPU = torch.device("cpu")
+_CLEAN = Degradation()
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Patches:
     generated: Sequence[Pair] = ()
     share: float = 0
     recolour: float = 0
+    degradation: Degradation = _CLEAN
+
+    def __post_init__(self) -> None:
+        refuse_two_reductions(self.degradation, self.pairs)
 
     def cut(self, batch: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale
@@ -73,7 +80,16 @@ class Patches:
             small[row] = pair.small[top : top + side, left : left + side]
             large[row] = pair.large[top * k : (top + side) * k, left * k : (left + side) * k]
         symmetries = (draws[:, 4] * 8).astype(np.int64)
-        return Crops(small, large, symmetries, self._colours(batch, random))
+        colours = self._colours(batch, random)
+        if not self.degradation.degrades:
+            return Crops(small, large, symmetries, colours)
+        for row in range(batch):
+            # JPEG treats luma and chroma differently, so colours must change before it.
+            if colours is not None and (colours[row] != (0, 1, 2, 0)).any():
+                for patches in (small, large):
+                    patches[row] = patches[row][..., colours[row, :3]] ^ 255 * colours[row, 3]
+            small[row] = degraded(small[row], large[row], self.degradation, random, is_patch=True)
+        return Crops(small, large, symmetries, None)
 
     def _colours(self, batch: int, random: np.random.Generator) -> np.ndarray | None:
         if not self.recolour:

@@ -9,9 +9,73 @@ from densenas.settings import Settings
 
 MAX_BATCH_PIXELS = 2**24
 
+Kernel = Literal["bicubic", "lanczos", "bilinear", "box"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Blur = Annotated[float, Field(ge=0, le=8)]
+Noise = Annotated[float, Field(ge=0, le=100)]
+Quality = Annotated[int, Field(ge=1, le=100)]
 
-class DataSettings(Settings):
-    """Which images to train on, and how to cut them into batches.
+
+class Degradation(Settings):
+    """How small images differ from a clean bicubic reduction. Each patch draws its own values.
+
+    A range is `[least, most]`, or one number. A list is drawn from evenly, so repeats add weight.
+
+    >>> Degradation(jpeg=[50, 95], noise=2).noise
+    (2.0, 2.0)
+    """
+
+    kernels: tuple[Kernel, ...] = Field(default=("bicubic",), min_length=1)
+    """What reduces the large image."""
+
+    blur: tuple[Blur, Blur] | None = None
+    """The range of a Gaussian's σ, in pixels of the small image."""
+
+    noise: tuple[Noise, Noise] | None = None
+    """The range of Gaussian noise's σ, in levels of 255."""
+
+    jpeg: tuple[Quality, Quality] | None = None
+    """The range of libjpeg's quality."""
+
+    chroma: tuple[Literal[444, 422, 420], ...] = Field(default=(420,), min_length=1)
+    """JPEG's chroma sampling."""
+
+    blur_share: Share = 1.0
+    noise_share: Share = 1.0
+    jpeg_share: Share = 1.0
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it makes small images of its own."""
+        return set(self.kernels) != {"bicubic"}
+
+    @property
+    def degrades(self) -> bool:
+        return self.reduces or any((self.blur, self.noise, self.jpeg))
+
+    @field_validator("kernels", "chroma", mode="before")
+    @classmethod
+    def _one_choice_will_do(cls, value: Any) -> Any:
+        return _listed(value)
+
+    @field_validator("blur", "noise", "jpeg", mode="before")
+    @classmethod
+    def _one_number_will_do(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        ends = _listed(value)
+        if len(ends) not in (1, 2) or any(isinstance(end, bool) for end in ends):
+            raise ValueError(f"give one number or [least, most], not {value!r:.60}.")
+        return ends[0], ends[-1]
+
+    @field_validator("blur", "noise", "jpeg")
+    @classmethod
+    def _least_first(cls, ends: tuple[float, float] | None) -> tuple[float, ...] | None:
+        return ends and tuple(sorted(ends))
+
+
+class DataSettings(Degradation):
+    """Which images to train on, how to degrade them, and how to cut them into batches.
 
     >>> DataSettings(train="photos", patch=48).train[0].name
     'photos'
@@ -50,7 +114,7 @@ class DataSettings(Settings):
     @field_validator("train", "zooms", mode="before")
     @classmethod
     def _one_will_do(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else (value,)
+        return _listed(value)
 
     @model_validator(mode="after")
     def _batch_is_of_a_sane_size(self) -> "DataSettings":
@@ -72,3 +136,7 @@ class LossSettings(Settings):
 
     beta: float = Field(default=0.0, ge=0, le=1)
     """The weight of L∞. The CRDN paper tries 0.002 to 0.01."""
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)

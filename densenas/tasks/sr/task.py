@@ -15,6 +15,7 @@ from densenas.errors import DenseNASError
 from densenas.tasks.base import BaseTask, Batch, Part
 from densenas.tasks.sr.cache import Cache, Progress
 from densenas.tasks.sr.dataset import Dataset
+from densenas.tasks.sr.degradations import degraded_pair
 from densenas.tasks.sr.leaves import dead_leaves
 from densenas.tasks.sr.metrics import mean_scores, score, smallest_side
 from densenas.tasks.sr.pairs import Pair
@@ -72,19 +73,20 @@ class SuperResolution(BaseTask):
             with_zooms(part, data.zooms, reduction, side, cache)
             for part in (images.weights, images.alpha)
         )
-        varied = generated, data.generated, data.recolour
+        varied = generated, data.generated, data.recolour, data
         self._patches = {
             "weights": Patches(weights, reduction, side, *varied),
-            "alpha": Patches(alpha, reduction, side),
+            "alpha": Patches(alpha, reduction, side, degradation=data),
             "all": Patches(weights + alpha, reduction, side, *varied),
         }
-        self._crops = [self._centre(pair) for pair in images.validation[:_MOST_VALIDATED]]
+        self.validation = [degraded_pair(p, data) for p in images.validation[:_MOST_VALIDATED]]
+        self._crops = [self._centre(pair) for pair in self.validation]
         self.trained_on = sorted({pair.digest for pair in images.weights + images.alpha})
         self.validated_on = {pair.digest: pair.name for pair in images.validation}
-        self.validation, self.notes = images.validation, images.notes
+        self.notes = images.notes
         if len(images.validation) > _MOST_VALIDATED:
             images.notes.append(
-                f"Validating on {_MOST_VALIDATED} of {len(self.validation)} images."
+                f"Validating on {_MOST_VALIDATED} of {len(images.validation)} images."
             )
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
