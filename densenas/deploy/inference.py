@@ -30,7 +30,10 @@ def for_inference(model: nn.Module, example_input: Any) -> nn.Module:
     >>> densenas.for_inference(derived, x)(x).allclose(derived(x), atol=1e-6)
     True
     """
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    with torch.no_grad():  # Or the copy of a script's parameters would not be leaves.
+        frozen = copy.deepcopy(model).eval()
+    for parameter in frozen.parameters():
+        parameter.requires_grad_(False)
     if not any(type(layer) in PLAIN_LAYERS for layer in frozen.modules()):
         return frozen
     args, kwargs = arguments(frozen, placed_like(frozen, filled(example_input)))

@@ -27,9 +27,9 @@ from densenas.tasks.sr.probing import (
 _WHOLE_PIXELS = 384**2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
-_TORCH_TILE = 256, 256
-_ONNX_TILE = 300, 400
-"""Height and width. ONNX Runtime reuses its memory, so larger tiles cost it no page faults."""
+_TORCH_TILE = 256
+_ONNX_TILE = 400
+"""ONNX Runtime reuses its memory, and its 1×1 convolutions are quicker above 2¹⁷ pixels."""
 
 _WORTH_TRACING = 8e10
 """Pixels × parameters, about the multiply-adds, from which ONNX Runtime repays its start on one
@@ -59,7 +59,7 @@ class Enlarger:
         self._layout = Layout(self.model, (example,), modes=[False])
         self.channels_last = self._layout.channels_last
         self._network: Network = self._in_torch
-        self._tile = _TORCH_TILE
+        self._side = _TORCH_TILE
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         may_trace = frozen and parameters and example.is_cpu and example.dtype == torch.float32
         worth = _WORTH_TRACING * min(torch.get_num_threads(), 4)
@@ -73,7 +73,7 @@ class Enlarger:
             example, check = (noise(side * self.multiple) for side in (ODD_SIDE, 22))
             check = check[..., : 17 * self.multiple].contiguous()
             if network := in_onnx_runtime(self.model, example, check):
-                self._network, self._tile = network, _ONNX_TILE
+                self._network, self._side = network, _ONNX_TILE
 
     @property
     def overlap(self) -> int:
@@ -105,10 +105,7 @@ class Enlarger:
         self.expect(height * width)
         white = white_of(pixels)
         whole = self.tile is None and height * width <= _WHOLE_PIXELS
-        rows, columns = (
-            self._spans(length, side, whole)
-            for length, side in zip((height, width), self._tile, strict=True)
-        )
+        rows, columns = self._spans(height, whole), self._spans(width, whole)
         for row, (read_rows, keep_rows, write_rows) in enumerate(rows):
             shape = write_rows.stop - write_rows.start, width * self.scale, channels
             band = np.empty(shape, pixels.dtype)
@@ -119,10 +116,10 @@ class Enlarger:
                     progress(done, len(rows) * len(columns))
             yield band
 
-    def _spans(self, length: int, side: int, whole: bool) -> list[tuple[slice, slice, slice]]:
+    def _spans(self, length: int, whole: bool) -> list[tuple[slice, slice, slice]]:
         """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
         overlap, grid = (0, 1) if whole else self._seams
-        longest = length if whole else self.tile or min(max(4 * overlap, side), 512)
+        longest = length if whole else self.tile or min(max(4 * overlap, self._side), 512)
         step = _rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
         spans = []
         for start, stop in pairwise([*range(0, length, step), length]):

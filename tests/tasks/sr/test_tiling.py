@@ -170,3 +170,22 @@ def test_a_model_that_branches_on_the_picture_stays_in_pytorch():
     enlarge = Enlarger(model, 2, frozen=True)
     enlarge.expect(10**12)
     assert np.array_equal(enlarge(dark), Enlarger(model, 2)(dark))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "habit",
+    [
+        torch.jit.script,
+        nn.Module.double,
+        lambda model: nn.Sequential(nn.utils.weight_norm(model[0]), model[1]),
+        lambda model: nn.Sequential(nn.utils.parametrizations.spectral_norm(model[0]), model[1]),
+    ],
+    ids=["script", "double", "weight norm", "parametrised"],
+)
+def test_any_kind_of_module_may_be_frozen(habit):
+    model, pixels = habit(plain(1)), noise(9, 12)
+    enlarge = Enlarger(model, 2, frozen=True)
+    enlarge.expect(10**12)
+    assert np.abs(enlarge(pixels).astype(int) - Enlarger(model, 2)(pixels)).max() <= 1
+    assert all(parameter.requires_grad for parameter in model.parameters())
