@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The pinned versions, and ONNX Runtime, have no wheels for Python 3.15 and later.
+IS_NEWER := $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info >= (3, 15)))')
+PIP := $(BIN)/python -m pip install --quiet $(if $(IS_NEWER),,--constraint constraints.txt)
 
 .PHONY: run test lint benchmark
 
@@ -22,7 +24,7 @@ benchmark: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[onnx]"
+	$(PIP) --editable "$(if $(IS_NEWER),.,.[onnx])"
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

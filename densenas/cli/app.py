@@ -1,5 +1,6 @@
 """The `densenas` program: its commands, and what becomes of their errors."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -57,7 +58,10 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> None:
     # A file name or an α that the terminal's encoding lacks is no reason to crash.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(execute(sys.argv[1:]))
+    status = execute(sys.argv[1:])
+    sys.stdout.flush()
+    os.dup2(2, 1)  # What C code has buffered comes out at exit, and must not follow the results.
+    sys.exit(status)
 
 
 def _fail(message: object, status: int) -> int:

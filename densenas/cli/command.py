@@ -13,6 +13,7 @@ from typer import Exit, Option
 from densenas.cli.terminal import TerminalSession, results_only, say, show_json
 from densenas.errors import DenseNASError, Stopped
 from densenas.runs.overrides import from_file, from_flags, overlay
+from densenas.runs.session import OUT_OF_TIME_FILE
 
 OUT_OF_TIME = 75
 """EX_TEMPFAIL, the customary status for 'try again'."""
@@ -87,6 +88,8 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
                     document, show = function(**{name: values[name] for name in own})
             except Stopped as stop:
                 session.close_bar()
+                if session.run and not session.signal:
+                    (session.run / OUT_OF_TIME_FILE).touch()
                 again = session.run and f" To go on, repeat the command with --run {session.run}"
                 say(f"{stop}{again or ''}", stderr=True)
                 raise Exit(128 + session.signal if session.signal else OUT_OF_TIME) from None

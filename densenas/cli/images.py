@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from densenas.cli.command import Device, ModelName, ModelSpace, Output, Run, command
+from densenas.cli.command import Device, ModelSpace, Output, Run, command
 from densenas.cli.score_tables import Format, show_scores
 from densenas.cli.terminal import TerminalSession, say
 from densenas.errors import DenseNASError
@@ -16,9 +16,11 @@ from densenas.runs.session import Session
 Scale = Annotated[
     int | None, Option(min=2, max=8, metavar="N", help="Default: the model's, or else 2.")
 ]
-_MODELS = "A run folder, model file, shipped model such as x2, or 'bicubic'. Repeatable."
+_MODEL = "A run folder, model file, shipped model such as x2, or 'bicubic'."
+Models = Annotated[
+    list[str] | None, Option("--model", metavar="MODEL", help=f"{_MODEL} Repeatable.")
+]
 _DEGRADATION = "Degrade the small images first: jpeg-75, or lanczos+blur-0.5+noise-3+jpeg-85."
-Models = Annotated[list[str] | None, Option("--model", metavar="MODEL", help=_MODELS)]
 
 
 @command()
@@ -65,7 +67,7 @@ def upscale(
     session: TerminalSession,
     source: Annotated[Path, Argument(metavar="IN", help="A picture, or a folder of pictures.")],
     out: Annotated[Path, Option("--out", metavar="OUT", help="The file or folder to write.")],
-    model: ModelName = None,
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help=_MODEL)] = None,
     run: Run = None,
     scale: Scale = None,
     space: ModelSpace = None,
@@ -73,8 +75,8 @@ def upscale(
 ) -> Output:
     """Enlarge a picture, or a folder with its subfolders.
 
-    With no --model it uses the newest run, or where that cannot do the job, the shipped model of
-    --scale. --model also takes 'bicubic'. Files that exist are never replaced.
+    With neither --model nor --run it uses the shipped model of --scale. --model also takes
+    'bicubic'. Files that exist are never replaced.
 
     Example: densenas upscale photo.jpg --out big.png
     """

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 LISTED_JUNCTIONS = 24
 
 
-def of_run(summary: Summary) -> Output:
-    return summary.document(), lambda: _show_run(summary)
+def of_run(summary: Summary, against: str) -> Output:
+    document = summary.document() | {"against_teacher": bool(against)}
+    return document, lambda: _show_run(summary, against)
 
 
 def show_size(size: Size) -> None:
@@ -33,7 +34,7 @@ def show_size(size: Size) -> None:
     show_table(["", "Dense", "Kept", "Share"], [(*row, f"{row[2] / row[1]:.0%}") for row in pairs])
 
 
-def _show_run(summary: Summary) -> None:
+def _show_run(summary: Summary, against: str) -> None:
     derived, retrained = summary.derived, summary.retrained
     say(f"\nKept by {derived.rule}: {_states(derived)}", "bold")
     if summary.search or not retrained:
@@ -58,7 +59,7 @@ def _show_run(summary: Summary) -> None:
         rows.insert(-2, (f"The paper's rule, {paper.rule}: {cut}", paper.params, paper.metrics))
     known = [(name, params, metrics) for name, params, metrics in rows if metrics]
     say()
-    head = ["On the validation samples", "Parameters", *known[0][2]]
+    head = [f"On the validation samples{against}", "Parameters", *known[0][2]]
     show_table(head, [(name, params, *metrics.values()) for name, params, metrics in known])
     if summary.tests:
         say()
@@ -71,7 +72,7 @@ def _show_run(summary: Summary) -> None:
         say(f"Report:   {summary.report}")
 
 
-def show_front(front: Front, run: Path | None) -> None:
+def show_front(front: Front, run: Path | None, against: str) -> None:
     timed, keys = front.cost == "latency", ("budget", "params", "multi_adds", "connections")
     rows = [
         [*map(p.get, keys), p["metrics"][front.metric], *([p["seconds"] * 1000] if timed else [])]
@@ -79,15 +80,16 @@ def show_front(front: Front, run: Path | None) -> None:
     ]
     head = ["Budget", "Parameters", "Multiply-adds", "Connections", front.metric, *["ms"] * timed]
     show_table(head, rows)
-    say("\nOn the validation samples, with no retraining.")
+    say(f"\nOn the validation samples{against}, with no retraining.")
     say(f"Chart and JSON: {Path(run or '', front.folder)}")
 
 
-def show_comparison(comparison: Comparison) -> None:
+def show_comparison(comparison: Comparison, against: str) -> None:
     from densenas.runs.verdict import CONTENDERS
 
     say(f"\n{comparison.rule.capitalize()}, {counted(len(comparison.seeds), 'seed')}.", "bold")
-    say(f"Mean {comparison.metric} on {', '.join(comparison.scored_on)}.\n")
+    against *= comparison.scored_on == ["validation"]
+    say(f"Mean {comparison.metric}{against} on {', '.join(comparison.scored_on)}.\n")
     rows = [
         (row.name, CONTENDERS[row.name], row.params, row.mean, row.spread, _lead(row.lead))
         for row in comparison.contenders
@@ -98,12 +100,12 @@ def show_comparison(comparison: Comparison) -> None:
     say(f"\n{comparison.verdict}", "bold")
 
 
-def show_findings(findings: Findings, folder: Path) -> None:
+def show_findings(findings: Findings, folder: Path, against: str) -> None:
     trials = findings.trials
     standing = dict.fromkeys(findings.front, "front") | {findings.best: "best"}
     rows = [(t.number, t.state, standing.get(t.number), t.params, t.quality) for t in trials]
     say()
-    show_table(["Trial", "State", "", "Parameters", findings.metric], rows, labels=3)
+    show_table(["Trial", "State", "", "Parameters", findings.metric + against], rows, labels=3)
     for trial in findings.trials:
         if trial.state == "failed":
             say(f"Trial {trial.number} failed: {trial.reason}")

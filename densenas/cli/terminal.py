@@ -102,7 +102,9 @@ class TerminalSession(Session):
     def progress(self, progress: "Progress") -> None:
         if progress.history:
             metrics = list(progress.history[-1]["metrics"].items())[:2]
-            self._figures = "validation " + "  ".join(f"{k} {v:.4g}" for k, v in metrics)
+            self._figures = f"validation{self.against and f'{self.against}:'} " + "  ".join(
+                f"{k} {v:.4g}" for k, v in metrics
+            )
         news = progress.metrics is not None
         self._show(progress.stage.capitalize(), progress.step, progress.steps, self._figures, news)
 
@@ -145,5 +147,6 @@ def results_only() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     finally:
+        sys.stdout.flush()
         os.dup2(real, 1)
         os.close(real)

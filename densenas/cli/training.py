@@ -15,10 +15,14 @@ Tests = Annotated[
     list[Path] | None,
     Option("--test", metavar="DIR", help="Also score finished networks here. Repeatable."),
 ]
+_CROPS = "Show your validation images in the report, or no images. Default: test images alone."
+Crops = Annotated[bool | None, Option("--crops/--no-crops", help=_CROPS, show_default=False)]
 
 
 @command(*TRAINING, "order", *RULE, "from_scratch")
-def run(given: Overrides, session: Session, run: Run = None, test: Tests = None) -> Output:
+def run(
+    given: Overrides, session: Session, run: Run = None, test: Tests = None, crops: Crops = None
+) -> Output:
     """Search, derive, retrain, evaluate and plot.
 
     Example: densenas run --data photos --scale 4 --budget 50%
@@ -31,8 +35,8 @@ def run(given: Overrides, session: Session, run: Run = None, test: Tests = None)
         tests = [own.plugin.test_set(folder, session.count) for folder in test or ()]
         with own.opened(run):
             summary = commands.all_stages(own, tests)
-            summary.report = report_after_run(own, summary.model, tests, summary.tests)
-    return summaries.of_run(summary)
+            summary.report = report_after_run(own, summary.model, tests, summary.tests, crops)
+    return summaries.of_run(summary, session.against)
 
 
 @command(*TRAINING, "order", *RULE)
@@ -46,7 +50,7 @@ def search(given: Overrides, session: Session, run: Run = None) -> Output:
     with workers.leading(session):
         own = commands.checked_run(run, given, session)
         with own.opened(run):
-            return summaries.of_run(commands.search(own))
+            return summaries.of_run(commands.search(own), session.against)
 
 
 @command(*RULE, "space", "weights", "task", "preset", "data", "val", "scale", "device")
@@ -67,8 +71,8 @@ def derive(
 
     made = commands.derive(run, given, session, front)
     if isinstance(made, commands.Summary):
-        return summaries.of_run(made)
-    return made, lambda: summaries.show_front(made, session.run)
+        return summaries.of_run(made, session.against)
+    return made, lambda: summaries.show_front(made, session.run, session.against)
 
 
 @command("model", *TRAINING, "from_scratch")
@@ -90,7 +94,7 @@ def retrain(
     from densenas.runs import commands, workers
 
     with workers.leading(session):
-        return summaries.of_run(commands.retrain(run, given, session, genotype))
+        return summaries.of_run(commands.retrain(run, given, session, genotype), session.against)
 
 
 @command(*TRAINING, "order", *RULE)
@@ -112,7 +116,7 @@ def compare(
     from densenas.runs.compare import compare
 
     comparison = compare(run, given, session, seeds, test or (), inherited)
-    return comparison, lambda: summaries.show_comparison(comparison)
+    return comparison, lambda: summaries.show_comparison(comparison, session.against)
 
 
 @command(*TRAINING, "order", *RULE, "from_scratch")
@@ -143,7 +147,9 @@ def tune(
     from densenas.tune.tune import tune
 
     folder, findings = tune(run, given, session, trials, ranges, max_params)
-    return {"run": folder} | vars(findings), lambda: summaries.show_findings(findings, folder)
+    return {"run": folder} | vars(findings), lambda: summaries.show_findings(
+        findings, folder, session.against
+    )
 
 
 @command()
@@ -161,6 +167,7 @@ def report(
         str | None, Option(metavar="FILE.py:NAME", help="The run's task, if it is your own code.")
     ] = None,
     device: Device = "auto",
+    crops: Crops = None,
     overwrite: Overwrite = False,
 ) -> Output:
     """Write a run as one HTML page, and its figures as files.
@@ -172,6 +179,6 @@ def report(
     from densenas.runs.folder import named_or_newest
 
     contents = Contents(named_or_newest(run, session), {"space.name": space, "task": task}, session)
-    made = report(contents, out, data or (), device, overwrite)
+    made = report(contents, out, data or (), device, overwrite, crops)
     session.note(*made.left_out)
     return made, lambda: say(f"Report:  {made.report}\nFigures: {figures_folder(made.report)}")

@@ -1,6 +1,7 @@
 """The networks that `evaluate` and `upscale` are asked for."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
@@ -8,7 +9,7 @@ from torch import nn
 from densenas import models
 from densenas.errors import DenseNASError
 from densenas.runs import folder
-from densenas.runs.model_file import ModelFile, model_name, model_path, read_model
+from densenas.runs.model_file import ModelFile, model_name, model_path
 from densenas.runs.session import Session
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.training.devices import pick_device
@@ -40,24 +41,16 @@ def open_upscalers(
 
 
 def upscaler_name(model: str | None, run: Path | None, scale: int | None, session: Session) -> str:
-    """As `model_name`, but a shipped model steps in where the newest run cannot do the job."""
-    newest = None if model or run else folder.newest_run("--run or --model")
-    unfit = newest and _unfit(newest, scale)
-    if model or run or (newest and not unfit):
+    """`--model`, `--run`, or else a shipped model: the newest run may be a throw-away."""
+    if model is not None or run is not None:
         return model_name(model, run, session)
-    why = f"The newest run, {newest}, {unfit}. " if newest else ""
     if (shipped := models.for_scale(scale or DEFAULT_SCALE)) is None:
         raise DenseNASError(
-            f"{why}No shipped model enlarges ×{scale}. See 'densenas models', or give a --model "
-            "of that scale, such as bicubic."
+            f"No shipped model enlarges ×{scale}. See 'densenas models', or give a --model of that "
+            "scale, such as bicubic."
         )
-    session.note(f"{why}Using the shipped model {shipped}.")
+    session.note(f"Using the shipped model {shipped}.")
+    with suppress(DenseNASError, OSError):  # No fault in a run concerns this command.
+        for newest in [run for run in folder.all_runs() if folder.has_model(run)][:1]:
+            session.note(f"For the model of the newest run, add --run {newest}")
     return str(models.file_of(shipped))
-
-
-def _unfit(run: Path, scale: int | None) -> str | None:
-    if not folder.has_model(run):
-        return "has no model yet"
-    if not (own := read_model(folder.current_model(run))[0].blueprint.task_options.get("scale")):
-        return "is not of super-resolution"
-    return None if scale in (None, own) else f"enlarges ×{own}"

@@ -85,7 +85,7 @@ class Charts:
 
     @property
     def _label(self) -> str:
-        return f"Validation {self.metric.label}"
+        return f"Validation {self.metric.label}{' against the teacher' * self.contents.distils}"
 
     @property
     def _baseline(self) -> tuple[str, float] | None:

@@ -26,7 +26,7 @@ _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
 
 
 def page(
-    contents: Contents, tests: Sequence[HeldOut], scored: Scored, folder: str
+    contents: Contents, tests: Sequence[HeldOut], scored: Scored, crops: bool | None, folder: str
 ) -> tuple[str, dict[str, bytes]]:
     """The HTML, and the figures by their names in `folder`.
 
@@ -45,8 +45,11 @@ def page(
         with contents.leaving_out("the graphs, which could not be drawn", DenseNASError):
             each, files["blocks.pdf"] = each_and_all(genotype)
             files |= {f"block-{number}.svg": file for number, file in enumerate(each, 1)}
-    if model:
-        task = contents.run.task if contents.run else None
+    if model and crops is not False:
+        is_shown = crops or not contents.plugin.shows_private_samples()
+        task = contents.run.task if contents.run and is_shown else None
+        if contents.run and not (is_shown or tests):
+            contents.left_out.append("Left out: crops of your images. For them, add --crops.")
         with contents.leaving_out("the task's panels, which could not be drawn", DenseNASError):
             panels = contents.plugin.panels(model.network, task, tests)
     for panel in panels:

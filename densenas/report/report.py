@@ -27,7 +27,12 @@ class Report:
 
 
 def report(
-    contents: Contents, out: Path | None, data: Sequence[Path], device: str, overwrite: bool
+    contents: Contents,
+    out: Path | None,
+    data: Sequence[Path],
+    device: str,
+    overwrite: bool,
+    crops: bool | None,
 ) -> Report:
     """The run's own page is always made afresh."""
     if out is not None and out.is_dir():
@@ -43,15 +48,17 @@ def report(
         raise DenseNASError(f"--data needs the model, which does not open: {cause}")
     tests = [contents.plugin.test_set(folder, contents.session.count) for folder in data]
     contents.session.note(*(note for test in tests for note in test.notes))
-    return _write(contents, out or contents.path / PAGE, tests)
+    return _write(contents, out or contents.path / PAGE, tests, (), crops)
 
 
-def report_after_run(run: Run, model: str, tests: Sequence[HeldOut], scored: Scored) -> Path | None:
+def report_after_run(
+    run: Run, model: str, tests: Sequence[HeldOut], scored: Scored, crops: bool | None
+) -> Path | None:
     """A fault in drawing must not cost the run its result."""
     try:
         code = {"space.name": run.config.space["name"], "task": run.config.task}
         contents = Contents(run.path, code, run.session, model, run)
-        return _write(contents, run.path / PAGE, tests, scored).report
+        return _write(contents, run.path / PAGE, tests, scored, crops).report
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise  # It has its own message and exit status.
@@ -63,9 +70,11 @@ def figures_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}-figures")
 
 
-def _write(contents: Contents, out: Path, tests: Sequence[HeldOut], scored: Scored = ()) -> Report:
+def _write(
+    contents: Contents, out: Path, tests: Sequence[HeldOut], scored: Scored, crops: bool | None
+) -> Report:
     folder = figures_folder(out)
-    html, files = page(contents, tests, scored, folder.name)
+    html, files = page(contents, tests, scored, crops, folder.name)
     ours = re.compile(f"{_OURS}|{contents.plugin.panel_files}")
     for old in folder.glob("*"):
         if ours.fullmatch(old.name) and old.name not in files:

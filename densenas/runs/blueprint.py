@@ -1,33 +1,26 @@
 """The part of a model file that says how to build its network again."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, model_validator
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError
 from densenas.graph.running import seeded
+from densenas.runs.examples import as_arguments, described, without_samples
 from densenas.runs.spaces import Space
 from densenas.runs.tasks import plugin_class
 from densenas.settings import Settings
 from densenas.space.junction import Junction
 from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
+from densenas.tasks.value_range import InRange, ValueRange
 from densenas.training.tensor_files import read_tensors
-
-MAX_INPUT_VALUES = 2**28
-_DTYPES = r"^(bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|complex(64|128))$"
-
-
-class _Input(Settings):
-    shape: list[NonNegativeInt]
-    dtype: Annotated[str, Field(pattern=_DTYPES)]
 
 
 class Blueprint(Settings):
@@ -36,8 +29,11 @@ class Blueprint(Settings):
     task_options: dict[str, Any] = Field(default={})
     inputs: list[Any] = Field(default=[])
     """The model's arguments, with each tensor's shape and type in place of the user's data."""
+    input_names: list[str | int] | None = None
     cost_inputs: list[Any] | None = None
     """Likewise, the arguments at which costs are counted, if those are others."""
+    value_range: ValueRange | None = None
+    """What the space's network takes and gives in place of 0..1."""
 
     @model_validator(mode="before")
     @classmethod
@@ -46,11 +42,18 @@ class Blueprint(Settings):
         if isinstance(values, dict) and (scale := values.pop("scale", None)) is not None:
             plugin = plugin_class()().but(scale=scale)
             _, large = plugin.examples() or ((), ())
-            values |= {"task_options": plugin.space_options(), "cost_inputs": _described(large)}
+            values |= {"task_options": plugin.space_options(), "cost_inputs": described(large)}
         return values
 
     def taking(self, example: tuple[Any, ...], cost_example: tuple[Any, ...] = ()) -> Self:
-        return self.but(inputs=_described(example), cost_inputs=_described(cost_example) or None)
+        inputs, names = described(example), list(getattr(example, "names", ())) or None
+        if not all(isinstance(value, Tensor) for value in tree_leaves(example)):
+            # A relaxed model refuses other values than its example's, which then must stay.
+            supernet = self.but(inputs=inputs, input_names=names).supernet()
+            inputs = without_samples(inputs, names, supernet)
+        return self.but(
+            inputs=inputs, input_names=names, cost_inputs=described(cost_example) or None
+        )
 
     def original(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """The network as the space makes it."""
@@ -58,7 +61,7 @@ class Blueprint(Settings):
             model = Space(self.space, self.task_options).build(self.options)
         if weights is not None:
             _load_weights(model, weights)
-        return model
+        return InRange(model, *self.value_range) if self.value_range else model
 
     def supernet(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """`original`, relaxed if it has no junction of its own."""
@@ -84,11 +87,13 @@ class Blueprint(Settings):
         return supernet
 
     def example(self) -> tuple[Any, ...]:
-        return _random(self.inputs, "cpu")
+        return as_arguments(self.inputs, self.input_names)
+
+    def cost_example(self) -> tuple[Any, ...]:
+        return as_arguments(self.cost_inputs, None, "meta") if self.cost_inputs else self.example()
 
     def wiring(self, supernet: nn.Module) -> Wiring:
-        large = self.cost_inputs and _random(self.cost_inputs, "meta")
-        return Wiring(supernet, large or self.example())
+        return Wiring(supernet, self.cost_example())
 
 
 def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
@@ -97,29 +102,6 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> Non
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:200]
         raise DenseNASError(f"The weights in {path} do not fit this network: {cause}") from None
-
-
-def _described(example: tuple[Any, ...]) -> list[Any]:
-    def describe(tensor: Tensor) -> dict[str, Any]:
-        return {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
-
-    return list(tree_map_only(Tensor, describe, example))
-
-
-def _random(inputs: list[Any], device: str) -> tuple[Any, ...]:
-    def is_tensor(value: Any) -> bool:
-        return isinstance(value, dict) and value.keys() == {"shape", "dtype"}
-
-    def sample(described: dict[str, Any]) -> Tensor:
-        checked = _Input(**described)
-        if math.prod(checked.shape) > MAX_INPUT_VALUES:
-            raise DenseNASError(f"An input of shape {checked.shape} is too large.")
-        return torch.rand(checked.shape, device=device).to(getattr(torch, checked.dtype))
-
-    with seeded(0):
-        return tuple(
-            tree_map(lambda x: sample(x) if is_tensor(x) else x, inputs, is_leaf=is_tensor)
-        )
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:

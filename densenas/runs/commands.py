@@ -92,10 +92,30 @@ def derive(path: Path | None, given: Overrides, session: Session, front: bool) -
     with run.opened(path, changeable=("derive",)):
         if front:
             return derivation.front(run, rule)
+        was_derived = run.finished(DerivationResult, rule.name)
         derived = derivation.derive(run, rule)
         derivation.draw(run, derived)
-        run.point_to(derived)
-        return Summary(run.path, derived, run.finished(TrainingResult, "search"))
+        summary = Summary(run.path, derived, run.finished(TrainingResult, "search"))
+        summary.retrained = _latest_training(run, derived)
+        is_bare = not any(group(key) == "derive" for key in given)
+        current = folder.current_model(run.path) if folder.has_model(run.path) else None
+        if is_bare and was_derived and current and current.stem != "inherited" and current.exists():
+            run.point_to(current.relative_to(run.path).as_posix())  # It only repeated a result.
+        else:
+            run.point_to(summary.model)
+        return summary
+
+
+def _latest_training(run: Run, derived: DerivationResult) -> TrainingResult | None:
+    """The run's current one, if that is of this derivation."""
+    current = folder.current_model(run.path) if folder.has_model(run.path) else None
+    files = (run.path / derived.name).glob("*.safetensors")
+    for file in sorted(
+        files, key=lambda file: (file == current, file.stat().st_mtime), reverse=True
+    ):
+        if result := run.finished(TrainingResult, f"{derived.name}/{file.stem}"):
+            return result
+    return None
 
 
 def retrain(path: Path | None, given: Overrides, session: Session, genotype: str | None) -> Summary:
@@ -125,12 +145,12 @@ def retrain(path: Path | None, given: Overrides, session: Session, genotype: str
             run = run.but(retrain=run.config.retrain.but(from_scratch=True))
         derivation.draw(run, derived)
         result = training.retrain(run, derived)
-        run.point_to(result)
+        run.point_to(result.model)
         merit = run.task.merit
         if result.steps and merit(result.metrics) <= merit(result.metrics_at_start):
             session.note(
-                f"Training never beat its start's validation {run.task.metric}, so the model is no "
-                "better. Try more --steps, other data or a lower retrain.lr."
+                f"Training never beat its start's validation {run.task.metric}{session.against}, "
+                "so the model is no better. Try more --steps, other data or a lower retrain.lr."
             )
         # This training may have other task settings, and so sizes and scores, than the derivation.
         before = None if run.config.retrain.from_scratch else result.metrics_at_start
@@ -190,8 +210,7 @@ def _without_a_search(path: Path | None, given: Overrides, session: Session) -> 
 def _wanted_genotype(name: str | None, path: Path | None, run: Run) -> Genotype:
     if name == "dense":
         return run.wiring.dense()
-    # The file, not the model's copy of it: the user may have edited it.
-    file = Path(name) if name else folder.current_model(path or Path()).with_name("genotype.json")
+    file = Path(name) if name else folder.current_genotype(path or Path())
     return run.wiring.load_genotype(file)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import yaml
-from pydantic import Field, create_model
+from pydantic import Field, create_model, field_validator
 from torch.utils._pytree import tree_map_only
 
 from densenas.darts.search import SearchSettings
@@ -20,6 +20,7 @@ from densenas.settings import SettingError, Settings
 from densenas.shrinking.rule import Rule
 from densenas.stored import FORMAT
 from densenas.tasks.plugin import TaskPlugin
+from densenas.tasks.value_range import UNIT, ValueRange
 from densenas.training.settings import TrainSettings
 
 Preset = Literal["smoke", "quick", "paper"]
@@ -42,6 +43,8 @@ class Config(Settings):
     """`name`, and the space's own options."""
     weights: Path | None = None
     """The trained state of the space's network."""
+    range: ValueRange | None = None
+    """The values that it was trained on, such as [0, 255]. A task may find them by itself."""
     model: str | None = None
     """The model that `retrain` starts from: a file, a run folder or a shipped name."""
     task: str = DEFAULT_TASK
@@ -50,6 +53,13 @@ class Config(Settings):
     search: SearchSettings = SearchSettings()
     derive: Rule = Rule()
     retrain: RetrainSettings = RetrainSettings()
+
+    @field_validator("range")
+    @classmethod
+    def _rises(cls, value: ValueRange | None) -> ValueRange | None:
+        if value and value[0] >= value[1]:
+            raise ValueError("give the lowest value and then the highest, as in [0, 255].")
+        return value
 
     @staticmethod
     def of(flat: Flat) -> "Config":
@@ -128,6 +138,8 @@ def _resolve(given: Overrides, stored: Flat, task_options: Flat) -> Config:
         if group(key) not in fields and group(key) in plugin_class().model_fields:
             raise SettingError(key, f"this does not apply, as {code['task']} brings its own data.")
     base = {k: Given(v, "") for k, v in stored.items() if group(k) in fields and k != "format"}
+    if stored.get("weights") and "range" not in stored:  # Format 1 took all weights for 0..1.
+        base["range"] = Given(UNIT, "")
     # A group whose keys are all commented out is no error.
     groups = {key for key in fields if isinstance(fields[key].default, Settings | dict)}
     given = {key: g for key, g in given.items() if not (key in groups and g.value is None)}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError
+from densenas.graph.nested import floating_tensors
 from densenas.graph.running import seeded
 from densenas.runs.spaces import Space
 from densenas.space.derived import extract
@@ -114,11 +114,11 @@ def _masked(model: nn.Module, genotype: Genotype) -> nn.Module:
 
 
 def _close(ours: Any, theirs: Any) -> bool:
-    pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
-    return all(
-        (a - b).norm() <= 1e-4 * b.norm()
-        for a, b in pairs
-        if isinstance(a, Tensor) and a.is_floating_point()
+    a, b = floating_tensors(ours), floating_tensors(theirs)
+    _require(bool(a), "its output holds no floating-point tensor")
+    return a.keys() == b.keys() and all(
+        a[path].shape == b[path].shape and (a[path] - b[path]).norm() <= 1e-4 * b[path].norm()
+        for path in a
     )
 
 

@@ -44,7 +44,7 @@ def derive(run: Run, rule: Rule, *, current: bool = False) -> DerivationResult:
         if timing:
             derived = replace(derived, seconds=timing.seconds, dense_seconds=timing.dense_seconds)
         if current:
-            run.point_to(derived)
+            run.point_to(derived.model)
         derived.save(run.path / rule.name)
     run.write_config(rule.name, flatten({"derive": rule.model_dump()}))
     return derived
@@ -100,7 +100,7 @@ def front(run: Run, rule: Rule) -> Front:
     run.session.count("Deriving", len(points), len(shares))
     key, label = _AXES[rule.cost]
     *smaller, largest = [(point[key], point["metrics"][task.metric]) for point in points]
-    quality = f"Validation {task.metric}"
+    quality = f"Validation {task.metric}{run.session.against}"
     for chart in (run.path / name / "front.svg", run.path / name / "front.png"):
         front_chart(chart, smaller, largest, cost_label=label, metric_label=quality)
     run.write_config(name, flatten({"derive": rule.model_dump()}))

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.runs.session import Session
 from densenas.stored import JsonFile
@@ -54,15 +55,32 @@ def new_folder(name: str) -> Path:
             return path
 
 
+def all_runs() -> list[Path]:
+    """Those under ./runs, newest first. A copy of a run comes after it."""
+
+    def age(file: Path) -> tuple[datetime, bool, int]:
+        record = read_run(file.parent)
+        is_original = record.get("folder") == file.parent.name
+        return datetime.fromisoformat(record["created"]), is_original, -file.stat().st_ctime_ns
+
+    ages: dict[Path, tuple[datetime, bool, int]] = {}
+    for file in RUNS.glob("*/run.json"):
+        with suppress(PermissionError):  # someone else's
+            ages |= {file.parent: age(file)} if b'"densenas"' in file.read_bytes() else {}
+    return sorted(ages, key=ages.__getitem__, reverse=True)
+
+
 def newest_run(flags: str = "--run") -> Path | None:
-    runs = [file.parent for file in RUNS.glob("*/run.json") if b'"densenas"' in file.read_bytes()]
+    runs = all_runs()
     for run in runs:
         try:
             with FileLock(run / ".lock", timeout=0):
                 pass
         except Timeout:
             raise DenseNASError(f"{run} is in progress. Say which you mean with {flags}.") from None
-    return max(runs, key=lambda run: read_run(run)["created"], default=None)
+        except OSError:  # A run that cannot be written to can still be read.
+            continue
+    return runs[0] if runs else None
 
 
 def named_or_newest(path: Path | None, session: Session, flags: str = "--run") -> Path:
@@ -85,6 +103,22 @@ def current_model(path: Path) -> Path:
     if not has_model(path):
         raise DenseNASError(f"{path} has no model yet. Repeat its command with --run {path}")
     return path / JsonFile(path / "current.json", "pointer").content["model"]
+
+
+def genotype_digests(path: Path) -> dict[str, str]:
+    return {f.parent.name: file_digest(f)[:16] for f in sorted(path.glob("*/genotype.json"))}
+
+
+def current_genotype(path: Path) -> Path:
+    """The genotype file that was edited since the current model was made, or else that model's."""
+    own, now = current_model(path).parent.name, genotype_digests(path)
+    before = JsonFile(path / "current.json", "pointer").content.get("genotypes", {})
+    edited = [name for name in now if before.get(name, now[name]) != now[name]]
+    if len({now[name] for name in edited}) > 1:
+        raise DenseNASError(
+            f"{path} has edited genotypes in {' and '.join(edited)}. Name one with --genotype."
+        )
+    return path / (edited[0] if edited else own) / "genotype.json"
 
 
 def changes(

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
 from os import PathLike, fspath
-from pathlib import Path
+from pathlib import Path, PurePath, PureWindowsPath
+from typing import Any
 
 import torch
 from pydantic import ConfigDict
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from densenas import __version__, models
 from densenas.deploy.inference import for_inference
@@ -22,6 +24,9 @@ from densenas.space.derived import extract
 from densenas.space.genotype import Genotype, States
 from densenas.space.wiring import Wiring
 from densenas.training.tensor_files import read_tensors, write_tensors
+
+_SOMEWHERE = "<folder>/"
+"""Stands for the folder of a file that an option of the space names by an absolute path."""
 
 
 class _Metadata(Settings):
@@ -45,8 +50,9 @@ class ModelFile:
     """Hashes of the training samples, so that a score on one of them can say so."""
 
     def save(self, path: Path) -> None:
+        space, options = user_code.label(self.blueprint.space), self.blueprint.options
         metadata = _Metadata(
-            blueprint=self.blueprint.but(space=user_code.label(self.blueprint.space)),
+            blueprint=self.blueprint.but(space=space, options=_without_folders(options)),
             genotype=self.genotype.junctions,
             shares=self.genotype.shares,
             trained_on=sorted(self.trained_on),
@@ -58,6 +64,7 @@ class ModelFile:
         """`space` is needed where that is the user's code."""
         metadata, state = read_model(path)
         blueprint = _located(metadata.blueprint, space, path)
+        blueprint = blueprint.but(options=_with_folders(blueprint.options, path))
         try:
             supernet = blueprint.supernet()
         except SettingError as error:
@@ -138,3 +145,31 @@ def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:
     if space is not None and (user_code.is_code(blueprint.space) or not user_code.is_code(space)):
         raise DenseNASError(f"{path} was made with the space {blueprint.space}, not {space}.")
     return blueprint
+
+
+def _without_folders(options: Any) -> Any:
+    def hide(value: str | PurePath) -> str | PurePath:
+        path = PureWindowsPath(value)  # which also reads POSIX paths
+        return f"{_SOMEWHERE}{path.name}" if path.root and path.name else value
+
+    return tree_map_only((str, PurePath), hide, options)
+
+
+def _with_folders(options: dict[str, Any], model: Path) -> dict[str, Any]:
+    """A model's run knows where its files are. Elsewhere they must lie beside it, or here."""
+
+    def find(value: str) -> str:
+        name = PureWindowsPath(value).name
+        places = [place / name for place in (model.absolute().parent, Path.cwd())]
+        found = next(filter(Path.exists, places), name)
+        return str(found) if value.startswith(_SOMEWHERE) else value
+
+    run = model.absolute().parent.parent
+    settings = folder.stored(run) if _SOMEWHERE in str(options) and folder.is_run(run) else {}
+    known = {key: settings.get(f"space.{key}") for key in options}
+    return {
+        key: known[key]
+        if _without_folders(known[key]) == value
+        else tree_map_only(str, find, value)
+        for key, value in options.items()
+    }

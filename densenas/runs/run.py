@@ -25,13 +25,14 @@ from densenas.runs.config import Config, as_yaml
 from densenas.runs.model_file import read_model
 from densenas.runs.overrides import group
 from densenas.runs.results import DerivationResult, TrainingResult
-from densenas.runs.session import Session
+from densenas.runs.session import OUT_OF_TIME_FILE, Session
 from densenas.shrinking.derivation import Deriver
 from densenas.shrinking.rule import Rule
 from densenas.space.relaxing.relax import skipped
 from densenas.space.wiring import Wiring
 from densenas.stored import write_json
 from densenas.tasks.base import BaseTask, validate
+from densenas.tasks.value_range import UNIT
 from densenas.training.devices import pick_device
 
 Result = TypeVar("Result", TrainingResult, DerivationResult)
@@ -62,6 +63,7 @@ class Run:
     def task(self) -> BaseTask:
         if self.plugin.perfect_score is not None and self.config.weights is None:
             raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
+        self.session.against = "" if self.plugin.perfect_score is None else " against the teacher"
         original = partial(self._bare.original, self.config.seed, self.config.weights)
         with seeded(0):  # so that data which a task draws at random is the same when a run resumes
             return self.plugin.build(original, self.session.count)
@@ -140,6 +142,7 @@ class Run:
         values = {key: value for key, value in self.config.flat().items() if key not in places}
         files = {"weights": self.config.weights, "model": self.start}
         values |= {key: file_digest(file)[:16] for key, file in files.items() if file}
+        values["range"] = self._bare.value_range and list(self._bare.value_range)
         return values | {"data": self.task.fingerprint()}
 
     def check(self) -> None:
@@ -181,6 +184,7 @@ class Run:
             ) from None
         with lock:
             remove_partial_files(self.path)
+            (self.path / OUT_OF_TIME_FILE).unlink(missing_ok=True)
             self.refuse_changes(self.path, changeable)  # another process may have come first
             if not folder.is_run(self.path) and self.session.run is None:
                 self.session.note(f"Run folder: {self.path}")
@@ -200,29 +204,38 @@ class Run:
         is_lost = result and result.model and not (self.path / result.model).exists()
         return None if is_lost else result
 
-    def point_to(self, result: TrainingResult | DerivationResult) -> None:
-        """Makes the result's model the one that the folder stands for."""
-        write_json(self.path / "current.json", "pointer", {"model": result.model})
+    def point_to(self, model: str | None) -> None:
+        """Makes `model` the one that the folder stands for. Later edits of genotypes then count."""
+        pointer = {"model": model, "genotypes": folder.genotype_digests(self.path)}
+        write_json(self.path / "current.json", "pointer", pointer)
 
     @cached_property
     def _bare(self) -> Blueprint:
-        """A model keeps the shape that its first task gave it, under a task that gives none."""
-        own = {"space": self.config.space["name"], "options": self.config.options}
-        if self.start and not self.plugin.space_options():
-            return read_model(self.start)[0].blueprint.but(**own)
-        return Blueprint(**own, task_options=self.plugin.space_options())
+        """A model keeps its range, and under a task that gives no shape, its shape too."""
+        own: Any = {"space": self.config.space["name"], "options": self.config.options}
+        bare, asked = Blueprint(**own, task_options=self.plugin.space_options()), self.config.range
+        if self.start:
+            first = read_model(self.start)[0].blueprint
+            bare = bare if bare.task_options else first.but(**own, value_range=None)
+            asked = first.value_range or UNIT
+        if self.config.weights:
+            trained = bare.original(self.config.seed, self.config.weights)
+            asked, note = self.plugin.value_range(trained, asked)
+            self.session.note(note)
+        return bare.but(value_range=None if asked == UNIT else asked)
 
     def _record(self) -> None:
         """Writes a new run's settings, or where an old run's files have moved to."""
         now, packages = self.config.flat(), ("densenas", "torch", "numpy")
         record: dict[str, Any] = {
             "created": datetime.now().astimezone().isoformat(),
+            "folder": self.path.resolve().name,
             "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
             "settings": now,
             "identity": self.identity,
         }
         before = folder.read_run(self.path) if folder.is_run(self.path) else {}
-        record |= before
+        record = dict(before or record)
         for content, keys in {"data": self.plugin.locations, "weights": ("weights",)}.items():
             if record["identity"][content] == self.identity[content]:
                 record["settings"] = record["settings"] | {key: now[key] for key in keys}

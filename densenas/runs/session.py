@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from densenas.training.progress import Progress
 
 
+OUT_OF_TIME_FILE = "out-of-time"
+"""Lies in a run that `--max-time` stopped, since torchrun turns every exit status into 1."""
+
+
 class Session:
     """Tells nobody. The command line overrides `note`, `count` and `progress`."""
 
@@ -24,6 +28,8 @@ class Session:
         """The signal that asked for a stop, if one did."""
         self.run: Path | None = None
         """The run folder, once the command has opened one."""
+        self.against = ""
+        """Completes the name of a validation score that is not measured against the truth."""
         self.is_training = False
         """Whether a training began, on every rank, and has not returned."""
         self._can_save = False
@@ -49,6 +55,9 @@ class Session:
         before = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
+        except Exception:
+            self.raise_if_signalled()
+            raise
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -61,6 +70,11 @@ class Session:
             yield
         finally:
             self._can_save = False
+
+    def raise_if_signalled(self) -> None:
+        """A signal to the process group also kills loaders' workers, which shows as an error."""
+        if self.signal is not None:
+            raise Stopped("Stopped.") from None
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         # Only a second Ctrl-C insists: schedulers and torchrun send SIGTERM more than once.

@@ -62,13 +62,14 @@ def retrain(
     model = ModelFile(network, derived.genotype(run.wiring), run.wiring, run.blueprint, trained_on)
     model.save(run.path / file)
     if current:
-        run.point_to(result)
+        run.point_to(result.model)
     result.save(run.path / stage)
     return result
 
 
 def _search_loop(run: Run) -> Loop:
-    config, threshold = run.config, run.config.derive.threshold or DEFAULT_THRESHOLD
+    config = run.config
+    threshold = DEFAULT_THRESHOLD if config.derive.threshold is None else config.derive.threshold
     return Search(run.supernet(), run.task, config.search, config.seed, run.device, threshold)
 
 

@@ -1,15 +1,19 @@
 """The user's own Python, named as `file.py:name` or `package.module:name`."""
 
 import importlib
-import importlib.util
 import sys
-from functools import cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from densenas.errors import DenseNASError, suggestion
 from densenas.graph.running import seeded
+
+_PREFIX = "file_"
+"""A submodule becomes an attribute of this module, and must not replace one."""
 
 
 def is_code(name: str) -> bool:
@@ -37,8 +41,10 @@ def load(name: str) -> Any:
         raise DenseNASError(f"There is no file {where}.")
     try:
         is_file = where.endswith(".py")
-        with seeded(0):  # so that what the file draws at random is the same for every command
-            module = _run(Path(where).resolve()) if is_file else importlib.import_module(where)
+        with seeded(0):
+            module = (
+                _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
+            )
     except Exception as error:
         raise DenseNASError(f"Loading {where} failed: {type(error).__name__}: {error}") from error
     if not hasattr(module, attribute):
@@ -47,11 +53,35 @@ def load(name: str) -> Any:
     return getattr(module, attribute)
 
 
-@cache
-def _run(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_densenas_user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that it can import the files beside it
-    spec.loader.exec_module(module)
-    return module
+def _import_file(path: Path) -> ModuleType:
+    if sys.path[-1] != str(path.parent):  # for `_Finder`, and for the files that it imports
+        sys.path.append(str(path.parent))
+    name = f"{__name__}.{_PREFIX}{quote(path.stem).replace('.', '%2E')}"
+    if getattr(sys.modules.get(name), "__file__", None) != str(path):
+        sys.modules.pop(name, None)
+    return importlib.import_module(name)
+
+
+class _Finder:
+    """Finds users' files as submodules of this one, by `sys.path`, which a spawned worker inherits.
+
+    So their classes unpickle in a loader's workers, and hide no module of the same name.
+    """
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        package, _dot, stem = name.rpartition(".")
+        for folder in reversed(sys.path) if package == __name__ else ():
+            if (file := Path(folder, f"{unquote(stem.removeprefix(_PREFIX))}.py")).is_file():
+                return spec_from_file_location(name, file, loader=_SeededLoader(name, str(file)))
+        return None
+
+
+class _SeededLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        with seeded(0):  # What the file draws at random is the same in every process.
+            super().exec_module(module)
+
+
+__path__: list[str] = []
+sys.meta_path.append(_Finder)

@@ -21,7 +21,7 @@ def leading(session: Session) -> Iterator[None]:
         while job := _broadcast(None):
             settings, start, path, make_loop, checkpoint = job
             run = Run(Config.of(settings), session, start)
-            run.path = path
+            run.path = session.run = path
             _run_loop(make_loop(run), session, checkpoint, ())
         raise SystemExit
     try:

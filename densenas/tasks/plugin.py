@@ -10,6 +10,7 @@ from torch import nn
 from densenas.errors import DenseNASError
 from densenas.settings import Settings
 from densenas.tasks.base import BaseTask
+from densenas.tasks.value_range import UNIT, ValueRange
 
 Counter = Callable[[str, int, int], None]
 """Takes the name of a piece of work, how much of it is done, and its total."""
@@ -119,6 +120,14 @@ class TaskPlugin(Settings):
         """Arguments for tracing and for counting costs, if they are known without the data."""
         return None
 
+    def value_range(self, trained: nn.Module, asked: ValueRange | None) -> tuple[ValueRange, str]:
+        """Checks a network that came with weights. Gives the values that it takes, and a note."""
+        return asked or UNIT, ""
+
+    def shows_private_samples(self) -> bool:
+        """Whether `panels` would. A report then gives it the task only with `--crops`."""
+        return False
+
     def for_scoring(self) -> Self:
         """Without what only training needs, so that a report builds the task quickly."""
         return self
@@ -133,5 +142,5 @@ class TaskPlugin(Settings):
     def panels(
         self, model: nn.Module, task: BaseTask | None, tests: Sequence[HeldOut]
     ) -> list[Panel]:
-        """`task` is None if its data has gone."""
+        """`task` is None if its data has gone, or is not to be shown."""
         return []

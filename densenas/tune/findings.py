@@ -83,18 +83,19 @@ def _findings(trials: list[Trial], plan: Plan) -> Findings:
 
 
 def _write_files(findings: Findings, folder: Path, plan: Plan) -> None:
+    metric = findings.metric + plan.run.session.against
     for file in folder.glob("front/trial-*.yaml"):
         file.unlink()
     for name, number in findings.configs.items():
         trial = findings.trials[number]
-        scores = f"{findings.metric} {trial.quality:.5g} with {trial.params:,} parameters"
+        scores = f"{metric} {trial.quality:.5g} with {trial.params:,} parameters"
         config = as_yaml(plan.config(trial.values).flat())
         write_text(folder / name, f"# Trial {number}: {scores}.\n{config}")
     for name in findings.charts:
         history_chart(
             folder / name,
             _points(findings.trials),
-            metric_label=f"Validation {findings.metric}",
+            metric_label=f"Validation {metric}",
             higher_is_better=findings.higher_is_better,
             size_limit=findings.max_params,
         )

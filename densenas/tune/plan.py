@@ -15,7 +15,17 @@ from densenas.shrinking.budget import Budget
 from densenas.tune.ranges import Range, parse_range, usual_ranges
 
 _RULES = {"derive.threshold", "derive.budget"}
-_COMMON_GROUND = {"format", "preset", "space.name", "weights", "model", "task", "seed", "device"}
+_COMMON_GROUND = {
+    "format",
+    "preset",
+    "space.name",
+    "weights",
+    "range",
+    "model",
+    "task",
+    "seed",
+    "device",
+}
 """Trials that differed in these could not be compared, or would differ in nothing."""
 
 

@@ -4,7 +4,7 @@ Each trial has a record of its own, written atomically, and a lock that its proc
 study's lock is held only while records are read or written.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -84,9 +84,9 @@ class Study:
                 )
             write_json(self._file, "study", {"trials": total} | record)
 
-    @property
-    def finished(self) -> bool:
-        return sum(trial.state != "running" for trial in self.trials()) >= self.read()["trials"]
+    def finished(self, but_for: Collection[int]) -> bool:
+        ended = [t for t in self.trials() if t.state != "running" or t.number in but_for]
+        return len(ended) >= self.read()["trials"]
 
     def folder(self, number: int) -> Path:
         """A trial's run folder."""
@@ -103,12 +103,14 @@ class Study:
             write_json(self._record(trial.number), "trial", asdict(trial))
 
     @contextmanager
-    def claim(self, propose: Callable[[list[Trial]], Trial]) -> Iterator[Trial | None]:
+    def claim(
+        self, propose: Callable[[list[Trial]], Trial], but_for: Collection[int] = ()
+    ) -> Iterator[Trial | None]:
         """A trial whose process has gone, or else a new one. None if others have the rest."""
         with ExitStack() as held:
             with self.lock:
                 trials = self.trials()
-                running = (trial for trial in trials if trial.state == "running")
+                running = (t for t in trials if t.state == "running" and t.number not in but_for)
                 trial = next((t for t in running if self._hold(t.number, held)), None)
                 has_room = len(trials) < self.read()["trials"]
                 if trial is None and has_room and self._hold(len(trials), held):

@@ -27,7 +27,7 @@ def pictures(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _finished(tmp_path_factory, pictures):
     run = tmp_path_factory.mktemp("finished") / "run"
-    arguments = ["run", *TINY, "--budget", "50%", "--data", pictures, "--run", run]
+    arguments = ["run", *TINY, "--budget", "50%", "--data", pictures, "--run", run, "--crops"]
     assert execute(list(map(str, arguments))) == 0
     return run
 

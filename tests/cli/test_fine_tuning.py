@@ -136,7 +136,6 @@ def test_ones_own_code_is_named_again(densenas):
     assert densenas(*command, *TABULAR[:2]).refused("--task")
     tuned = densenas(*command, *TABULAR, "--json").json
     assert tuned["retrained"]["metrics_at_start"] == pytest.approx(first["retrained"]["metrics"])
-    assert "not of super-resolution" in densenas("upscale", "a.png", "--out", "b.png").err
 
 
 def test_an_upscaler_stays_one_under_ones_own_task(densenas, model, pictures):

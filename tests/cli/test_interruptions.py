@@ -68,7 +68,7 @@ def test_a_disk_that_fills_at_any_write_leaves_a_run_that_resumes(densenas, pict
 
 
 def test_a_finished_run_only_repeats_its_result(densenas, run):
-    before, again = results(run), densenas("run", "--run", run, "--json")
+    before, again = results(run), densenas("run", "--run", run, "--crops", "--json")
     assert again.json["retrained"]["steps"] == 4
     assert "validation psnr" not in again.err
     assert results(run) == before
@@ -77,10 +77,12 @@ def test_a_finished_run_only_repeats_its_result(densenas, run):
 def test_data_is_known_by_its_content(densenas, pictures):
     first = shutil.copytree(pictures, "first")
     assert densenas("run", *TINY, "--data", first, "--run", "r", "--max-time", "0").status == 75
+    assert Path("r/out-of-time").exists()
     Path(first).rename("moved")
     other = write_pictures(Path("other"), seed=9)
     assert densenas("run", "--data", other, "--run", "r").refused("the data has other content")
     assert densenas("run", "--data", "moved", "--device", "cpu", "--run", "r").status == 0
+    assert not Path("r/out-of-time").exists()
     assert densenas("retrain", "--from-scratch", "--run", "r").status == 0
 
 

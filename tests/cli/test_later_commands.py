@@ -1,8 +1,12 @@
 """A run that is worked on again and again stays truthful."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
+
+import filelock
+import pytest
 
 from commands import TINY, write_pictures
 
@@ -106,3 +110,49 @@ def test_plot_replaces_a_picture_only_when_told_to(densenas, run):
     assert densenas("plot", "--model", model).status == 0
     assert densenas("plot", "--model", model).refused("--overwrite")
     assert densenas("plot", "--model", model, "--overwrite").status == 0
+
+
+def test_derive_never_points_back_at_untrained_weights(densenas, run):
+    trained = "budget-50pct/retrained.safetensors"
+    assert trained in densenas("derive").out and current(run) == trained
+    densenas("derive", "--threshold", 0.45)
+    assert current(run) == "threshold-0.45/inherited.safetensors"
+    densenas("derive", "--budget", "50%")
+    assert current(run) == trained
+    densenas("retrain", "--genotype", "dense")
+    densenas("derive")
+    assert current(run) == "dense/retrained.safetensors"
+
+
+def test_every_hand_edit_is_what_retrains(densenas, run):
+    def edit(path, state):
+        content = json.loads(path.read_text())
+        content["junctions"]["blocks.0.layer2"] = dict(zip(["input", "layer1"], state, strict=True))
+        path.write_text(json.dumps(content))
+        return content["junctions"]
+
+    def retrained():
+        return densenas("retrain", "--steps", 0, "--json").json["derived"]["junctions"]
+
+    first = run / "budget-50pct/genotype.json"
+    for state in [("pointwise", "cut"), ("full", "cut")]:
+        assert edit(first, state) == retrained()
+    own = (run / current(run)).with_name("genotype.json")
+    assert edit(own, ("full", "full")) == retrained() == retrained()
+    assert edit(first, ("cut", "full")) == retrained()
+    edit(first, ("full", "cut")), edit(own, ("pointwise", "full"))
+    assert densenas("retrain").refused("--genotype")
+
+
+@pytest.mark.parametrize("copy", ["a-backup", "z-backup"])
+def test_a_copy_is_not_the_newest_run(densenas, run, copy):
+    shutil.copytree(run, run.with_name(copy))
+    assert "newest run, runs/first" in densenas("info").err
+
+
+def test_runs_that_cannot_be_locked_can_be_read(densenas, run, monkeypatch):
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(filelock.BaseFileLock, "acquire", read_only)
+    assert densenas("info").status == 0

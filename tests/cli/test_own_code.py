@@ -72,7 +72,10 @@ def test_a_trained_model_goes_from_its_weights_to_a_budget(densenas, pictures, w
         pictures,
     )
     assert densenas("derive", *options, "--budget", "70%").refused("do not fit")
-    derived = densenas("derive", *options, "--config", "c.yaml", "--budget", "70%", "--json").json
+    options += ("--config", "c.yaml", "--budget", "70%")
+    assert densenas("derive", *options).refused("under bicubic", "range=[0, 1]")
+    assert not Path("runs").exists()
+    derived = densenas("derive", *options, "--set", "range=[0, 1]", "--json").json
     assert derived["search"] is None and not list(Path("runs").glob("*/search"))
     x, (run,) = torch.rand(1, 3, 8, 8), Path("runs").iterdir()
     assert (library.load(run, space)(x) - teacher(x)).norm() < 0.05 * teacher(x).norm()

@@ -50,7 +50,7 @@ def sections(path):
 
 
 def test_run_writes_a_page_that_says_what_it_printed(densenas, run):
-    summary = densenas("run", "--run", "runs/first", "--json").json
+    summary = densenas("run", "--run", "runs/first", "--crops", "--json").json
     first, derived = words(summary["report"]), summary["derived"]
     ours, dense = (round(summary[k]["metrics"]["psnr"], 2) for k in ("retrained", "search"))
     assert f"{1 - derived['params'] / derived['dense_params']:.0%} fewer parameters" in first
@@ -81,7 +81,7 @@ def test_test_images_are_scored_and_cropped(densenas, run, no_charts):
 
     np.testing.assert_array_equal(panel("truth"), flat[144:216, 72:144])
     Image.fromarray(reduce(flat, 2)).save("small.png")
-    assert densenas("upscale", "small.png", "--out", "made.png").status == 0
+    assert densenas("upscale", "small.png", "--out", "made.png", "--run", run).status == 0
     whole = np.array(Image.open("made.png"))[144:216, 72:144]
     np.testing.assert_allclose(panel("model"), whole, atol=1)
     error = np.abs((whole.astype(float) - panel("truth")) @ [0.299, 0.587, 0.114])
@@ -105,7 +105,7 @@ def test_another_scale_has_its_own_size_and_no_dense_score(densenas, run, no_cha
 
 def test_a_later_training_finds_its_own_images(densenas, run, no_charts):
     def report():
-        return densenas("report", "--json").json["report"]
+        return densenas("report", "--crops", "--json").json["report"]
 
     others = write_pictures(Path("others"), seed=1)
     summary = densenas("retrain", "--data", others, "--json").json
@@ -196,7 +196,7 @@ def test_a_task_of_ones_own_leads_with_its_metric_and_runs_only_if_named(densena
 
 def test_a_fault_in_drawing_costs_a_run_nothing(densenas, run, monkeypatch, no_charts):
     monkeypatch.setattr(render, "_PROGRAM", "raise SystemExit('no Graphviz')")
-    made = densenas("report", "--json").json
+    made = densenas("report", "--no-crops", "--json").json
     assert made["left_out"] == ["Left out: the graphs, which could not be drawn."]
     junctions = json.loads((run / "budget-50pct/genotype.json").read_text())["junctions"]
     listed = re.findall(r'<p class="versus (\w+)"', Path(made["report"]).read_text())

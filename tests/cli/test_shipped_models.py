@@ -19,7 +19,6 @@ from densenas.models.cards import cards
 from densenas.runs.config import Config
 from densenas.runs.overrides import from_file
 
-from commands import TINY
 from toys import parameter_count
 
 LIMITS = {"x2": (2, 200_000), "x3": (3, 200_000), "x4": (4, 200_000), "x2-tiny": (2, 40_000)}
@@ -109,14 +108,17 @@ def test_upscale_needs_no_run(densenas, upscale):
     assert not Path("runs").exists()
 
 
-def test_upscale_takes_the_newest_run_where_it_can(densenas, upscale, run, pictures):
-    assert upscale() == upscale("--scale", 2) == (2, "Using the newest run, runs/first.\n")
-    scale, said = upscale("--scale", 4)
-    assert scale == 4 and "enlarges ×2" in said and "shipped model x4" in said
+def test_a_run_does_not_take_over_upscale(densenas, upscale, run):
+    def picture(*options):
+        return upscale(*options)[1], Path("big.png").read_bytes()
+
+    said, bare = picture()
+    assert "shipped model x2" in said and "--run runs/first" in said
+    assert bare == picture("--model", "x2")[1] != picture("--run", run)[1]
     named = densenas("upscale", "small.png", "--out", "b.png", "--run", run, "--scale", 4)
     assert named.refused("×2, not ×4", "x4")
-    assert densenas("search", *TINY, "--data", pictures, "--max-time", 0).status == 75
-    assert "no model yet. Using the shipped model x2" in upscale()[1]
+    (run / "run.json").write_text('{"densenas"')
+    assert picture()[1] == bare
 
 
 def test_only_a_model_of_ones_own_hides_a_shipped_name(densenas, upscale, run):

@@ -8,8 +8,10 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from densenas.cli.terminal import TerminalSession
+from densenas.darts.search import Search
 from densenas.runs.spaces import Space
 from densenas.tune.study import Study
 
@@ -89,3 +91,18 @@ def test_two_processes_share_a_study_and_one_is_killed_and_restarted(start):
     for trial in before:
         assert logs.count(f"Trial {trial.number} complete") == 1
         assert logs.count(f"Trial {trial.number}: ") == (2 if trial.state == "running" else 1)
+
+
+@pytest.mark.parametrize("fault", ["signal", "memory"])
+def test_a_fault_of_the_machine_does_not_fail_the_trial(tune, monkeypatch, fault):
+    def step(_):
+        if fault == "memory":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        signal.raise_signal(signal.SIGTERM)  # It also ends a loader's worker.
+        raise EOFError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "advance", step)
+        tune("--trials", "5", ranges=RANGES, status=1 if fault == "memory" else 143)
+    assert {trial.state for trial in Study(Path("study")).trials()} == {"running"}
+    assert "failed" not in [trial["state"] for trial in tune()["trials"]]

@@ -1,12 +1,20 @@
 """The default data: photographs that are inside scikit-image's wheel and free to use."""
 
 from dataclasses import dataclass, replace
-from importlib.resources import files
+from functools import cache
+from importlib.metadata import files
 from pathlib import Path
 
 from densenas.tasks.sr.bicubic import zoomed
 from densenas.tasks.sr.images import read_rgb
 from densenas.tasks.sr.pairs import Pair, digest, file_stamp, pair_of
+
+
+@cache
+def _folder() -> Path:
+    """It moved in scikit-image 0.27."""
+    one = next(file for file in files("scikit-image") or () if file.name == "astronaut.png")
+    return Path(one.locate()).parent
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class Photograph:
 
     @property
     def path(self) -> Path:
-        return Path(str(files("skimage") / "data" / self.name))
+        return _folder() / self.name
 
     def stamp(self) -> str:
         return f"{self} {file_stamp(self.path)}"

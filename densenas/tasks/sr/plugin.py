@@ -17,6 +17,8 @@ from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.metrics import PERFECT_PSNR
 from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.tasks.sr.task import SuperResolution, example_720p
+from densenas.tasks.sr.teachers import fitting_range
+from densenas.tasks.value_range import ValueRange
 
 _READING = "Reading images"
 
@@ -54,6 +56,12 @@ class Upscaling(TaskPlugin):
 
     def examples(self) -> tuple[tuple[Tensor], tuple[Tensor]]:
         return (torch.empty(1, 3, 48, 48),), example_720p(self.scale)
+
+    def value_range(self, trained: nn.Module, asked: ValueRange | None) -> tuple[ValueRange, str]:
+        return fitting_range(trained, self.scale, asked, is_teacher=self.has_teacher())
+
+    def shows_private_samples(self) -> bool:
+        return bool(self.data.train or self.data.val)
 
     def for_scoring(self) -> Self:
         cache = self.data.cache if self.data.cache and self.data.cache.is_dir() else None
