@@ -34,7 +34,7 @@ def open_upscalers(
             raise DenseNASError(
                 f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale{shipped}."
             )
-        scale, opened[name] = own, (model.for_inference(place), model.trained_on)
+        scale, opened[name] = own, (model.network.to(place), model.trained_on)
     if space is not None and space not in spaces:
         raise DenseNASError(f"None of these models is of the space {space}. Drop --space.")
     return scale or DEFAULT_SCALE, {"bicubic": (Bicubic(scale or DEFAULT_SCALE), ()), **opened}

@@ -17,6 +17,7 @@ from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.runs.tasks import plugin_class
 from densenas.stored import JsonFile, check_header
+from densenas.tasks.base import same_data
 from densenas.tasks.plugin import TaskPlugin
 
 Record = dict[str, Any]
@@ -104,7 +105,8 @@ class Contents:
 
     def basis(self, identity: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         """Validation scores can be compared only where this is the same."""
-        return self.shape_of(identity), identity["data"]
+        own, data = self.identity["data"], identity["data"]
+        return self.shape_of(identity), own if same_data(own, data) else data
 
     @property
     def distils(self) -> bool:
@@ -169,7 +171,8 @@ class Contents:
         if not absent:  # A user's task misses its data in its own way.
             with self.leaving_out("what needs this model's data, which is not found", Exception):
                 run = Run(config.but(**dict(self.plugin)), self.session)
-                if run.task.fingerprint() != self.model_identity["data"] and run.plugin.locations:
+                data = self.model_identity["data"]
+                if run.plugin.locations and not same_data(data, run.task.fingerprint()):
                     raise DenseNASError("The data has changed since this model was trained.")
                 self.run = run
 

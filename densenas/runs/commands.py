@@ -75,7 +75,7 @@ def all_stages(run: Run, tests: Sequence[HeldOut]) -> Summary:
 
 def score(run: Run, file: Path, test: HeldOut) -> dict[str, Any]:
     model = ModelFile.open(file, run.config.space["name"])
-    return vars(test.score(model.for_inference(run.device), model.trained_on))
+    return vars(test.score(model.network.to(run.device), model.trained_on))
 
 
 def derive(path: Path | None, given: Overrides, session: Session, front: bool) -> Summary | Front:

@@ -13,6 +13,7 @@ from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.runs.session import Session
 from densenas.stored import JsonFile
+from densenas.tasks.base import same_data
 
 RUNS = Path("runs")
 SUPERNET = "search/supernet.safetensors"
@@ -121,6 +122,10 @@ def current_genotype(path: Path) -> Path:
     return path / (edited[0] if edited else own) / "genotype.json"
 
 
+def is_same(key: str, before: Any, after: Any) -> bool:
+    return same_data(before, after) if key == "data" and before and after else before == after
+
+
 def changes(
     before: Mapping[str, Any], after: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> dict[str, str]:
@@ -134,7 +139,7 @@ def changes(
     return {
         key: BY_CONTENT.get(key) or f"{key} is {shown(after, key)}, but was {shown(before, key)}"
         for key in {**after, **before}
-        if before.get(key) != after.get(key)
+        if not is_same(key, before.get(key), after.get(key))
         # Any other key that only one side knows is of another version, unless it is a space's.
         and (key.startswith("space.") or (key in before and key in after))
     }

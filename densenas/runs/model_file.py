@@ -7,15 +7,12 @@ from os import PathLike, fspath
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
-import torch
 from pydantic import ConfigDict
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from densenas import __version__, models
-from densenas.deploy.inference import for_inference
 from densenas.errors import DenseNASError
-from densenas.graph.running import placed_like
 from densenas.runs import folder, user_code
 from densenas.runs.blueprint import Blueprint, load_state
 from densenas.runs.session import Session
@@ -74,10 +71,6 @@ class ModelFile:
         network = extract(supernet, genotype).eval()
         load_state(network, state, path)
         return cls(network, genotype, wiring, blueprint, metadata.trained_on)
-
-    def for_inference(self, device: torch.device) -> nn.Module:
-        network = self.network.to(device)
-        return for_inference(network, placed_like(network, self.blueprint.example()))
 
 
 def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:

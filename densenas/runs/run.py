@@ -18,7 +18,7 @@ from densenas.deploy.onnx_graph import require_onnx
 from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.files import remove_partial_files, write_text
-from densenas.graph.running import mode, placed_like, quiet_trial, seeded
+from densenas.graph.running import mode, quiet_trial, seeded
 from densenas.runs import folder
 from densenas.runs.blueprint import Blueprint
 from densenas.runs.config import Config, as_yaml
@@ -57,6 +57,7 @@ class Run:
         other.path = self.path
         if other.plugin == self.plugin:
             other.task, other.retraining_task = self.task, self.retraining_task
+            other._fingerprint = self._fingerprint
         return other
 
     @cached_property
@@ -143,14 +144,14 @@ class Run:
         files = {"weights": self.config.weights, "model": self.start}
         values |= {key: file_digest(file)[:16] for key, file in files.items() if file}
         values["range"] = self._bare.value_range and list(self._bare.value_range)
-        return values | {"data": self.task.fingerprint()}
+        return values | {"data": self._fingerprint}
 
     def check(self) -> None:
         """Refuses what would fail later, before any work starts."""
         network, task = self.wiring.module, self.retraining_task
         unsearched = [f"Not searched: {name}: {why}" for name, why in skipped(network).items()]
         self.session.note(task.describe() and f"Data: {task.describe()}.", *task.notes, *unsearched)
-        batch = placed_like(network, next(task.batches("all", 0)))
+        batch = next(task.batches("all", 0))
         try:
             with mode(network, training=False), torch.no_grad(), quiet_trial():
                 task.batch_loss(network, batch)
@@ -210,6 +211,10 @@ class Run:
         write_json(self.path / "current.json", "pointer", pointer)
 
     @cached_property
+    def _fingerprint(self) -> str:
+        return self.task.fingerprint()  # It may read all the data.
+
+    @cached_property
     def _bare(self) -> Blueprint:
         """A model keeps its range, and under a task that gives no shape, its shape too."""
         own: Any = {"space": self.config.space["name"], "options": self.config.options}
@@ -237,7 +242,7 @@ class Run:
         before = folder.read_run(self.path) if folder.is_run(self.path) else {}
         record = dict(before or record)
         for content, keys in {"data": self.plugin.locations, "weights": ("weights",)}.items():
-            if record["identity"][content] == self.identity[content]:
+            if folder.is_same(content, record["identity"][content], self.identity[content]):
                 record["settings"] = record["settings"] | {key: now[key] for key in keys}
         if record != before:
             write_json(self.path / "run.json", "run", record)
