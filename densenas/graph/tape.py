@@ -1,0 +1,291 @@
+"""One run of a model, recorded as the torch functions that it called.
+
+A recording is for analysis only. It holds shapes and constants, and no activations.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from densenas.graph.attributes import Attribute, watched_attributes
+from densenas.graph.nested import TreePath, map_tensors, tensors
+from densenas.graph.running import call, devices_of, mode, seeded
+
+WEIGHT_POSITIONS = {
+    **{f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)},
+    **{"linear": 1, "matmul": 1, "addmm": 2},
+}
+"""The functions that apply a weight, and which of their arguments it is."""
+
+_LEAKS = {"item", "tolist", "numpy", "array", "bool", "float", "int", "data_ptr", "set"}
+"""Functions that return no tensor, yet use one's values."""
+
+
+def function_name(func: Callable[..., Any]) -> str:
+    """One name for all spellings: `add` for `torch.add`, `x.add_` and `x + y`."""
+    name = getattr(func, "__name__", type(func).__name__)
+    if name == "__get__":
+        name = getattr(func.__self__, "__name__", name)  # type: ignore[attr-defined]
+    return name.strip("_")
+
+
+class Place(NamedTuple):
+    """Finds a call again in another run, even one that takes a few other steps elsewhere."""
+
+    weight: str
+    """The weight that was applied last."""
+    use: int
+    """How often that weight had been applied before."""
+    function: str
+    ordinal: int
+    """The number of calls of `function` since then. The weight's own call has 0."""
+
+
+class Places:
+    """Numbers the calls of one run."""
+
+    def __init__(self, weights: Mapping[int, str]) -> None:
+        """`weights` has the name of each parameter, by its id."""
+        self._weights = weights
+        self._last, self._uses, self._since = "", Counter[str](), Counter[str]()
+
+    def next(self, function: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Place:
+        if (at := WEIGHT_POSITIONS.get(function)) is not None:
+            weight = args[at] if len(args) > at else kwargs.get("weight")
+            if name := self._weights.get(id(weight)):
+                self._last = name
+                self._uses[name] += 1
+                self._since.clear()
+                return Place(name, self._uses[name] - 1, function, 0)
+        self._since[function] += 1
+        return Place(self._last, self._uses[self._last] - 1, function, self._since[function])
+
+
+@dataclass(eq=False)
+class Value:
+    """One state of one tensor: an operation in place makes a new value."""
+
+    shape: tuple[int, ...]
+    floating: bool
+    name: str | None = None
+    """The path of a parameter or a buffer."""
+    constant: Tensor | None = None
+    """The tensor itself, if it does not depend on the model's inputs."""
+    producer: Op | None = field(default=None, repr=False)
+    consumers: list[Op] = field(default_factory=list, repr=False)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False)
+class Op:
+    """A call, with values in place of its tensors."""
+
+    name: str
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place
+    module: str
+    """The path of the innermost module that was running."""
+    method: str
+    """The innermost method of that module that was running."""
+    index: int
+    ordinal: int = 0
+    """How often its module has called this function, with this call."""
+    inputs: list[Value] = field(default_factory=list, repr=False)
+    outputs: list[Value] = field(default_factory=list, repr=False)
+
+    def arg(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def activations(self) -> list[Value]:
+        return [value for value in self.inputs if value.constant is None]
+
+    def __str__(self) -> str:
+        return f"{self.name} in '{self.module or self.method}'"
+
+
+@dataclass
+class Tape:
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    held: dict[str, Value] = field(default_factory=dict)
+    """The parameters and buffers, by path."""
+    first_inputs: dict[str, Value] = field(default_factory=dict)
+    """The first tensor that each module was called with."""
+    comparisons: list[tuple[Attribute, str]] = field(default_factory=list)
+    """Attributes that were found equal to a number, and the module that was running."""
+
+
+def held_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def results_of(output: Any) -> dict[TreePath, Tensor]:
+    """The tensors of a model's output, but for a cache of keys and values, which is its own."""
+    return {path: x for path, x in tensors(output).items() if "past_key_values" not in path}
+
+
+def record(model: nn.Module, inputs: Any, *, training: bool, opaque: tuple[type, ...] = ()) -> Tape:
+    """Leaves the model as it was. A module of an `opaque` class is one operation, `module`."""
+    recorder = _Recorder(model, opaque)
+    inputs = map_tensors(Tensor.clone, inputs)
+    for tensor in tensors(inputs).values():
+        recorder.values[tensor] = Value(tuple(tensor.shape), tensor.is_floating_point())
+    with ExitStack() as stack:
+        stack.enter_context(buffers_restored(model))
+        stack.enter_context(mode(model, training=training))
+        stack.enter_context(seeded(0, *devices_of(model)))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(watched_attributes(model, recorder.compared))
+        stack.enter_context(running_modules(model, recorder.enter, recorder.leave))
+        with recorder:
+            output = call(model, inputs)
+    recorder.tape.results = [recorder.value(tensor) for tensor in results_of(output).values()]
+    return recorder.tape
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[None]:
+    """A run in training mode moves the statistics of batch norms."""
+    before = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for buffer, old in before:
+                buffer.copy_(old)
+
+
+@contextmanager
+def running_modules(
+    model: nn.Module,
+    enter: Callable[[str, nn.Module, Any], None],
+    leave: Callable[[str, nn.Module, Any], None],
+) -> Iterator[None]:
+    """Reports each call of a module: `enter` gets its arguments, and `leave` its output."""
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+
+            def before(m: nn.Module, args: Any, kwargs: Any, path: str = path) -> None:
+                enter(path, m, (args, kwargs))
+
+            def after(m: nn.Module, _: Any, output: Any, path: str = path) -> None:
+                leave(path, m, output)
+
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after, always_call=True))
+        yield
+
+
+def running_method(module: nn.Module) -> str:
+    """The name of the innermost method of `module` on the call stack."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        code = frame.f_code
+        is_method = code.co_varnames[:1] == ("self",) and hasattr(type(module), code.co_name)
+        if is_method and not code.co_name.startswith("__") and frame.f_locals["self"] is module:
+            return code.co_name
+        frame = frame.f_back
+    return "forward"
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, opaque: tuple[type, ...]) -> None:
+        super().__init__()
+        self.tape, self.values = Tape(), WeakIdKeyDictionary()
+        self._opaque, self._stack = opaque, [("", model)]
+        self._inside: list[Op | None] = []
+        """The opaque modules that are running. Only the outermost has an operation."""
+        self._calls = Counter[tuple[str, str]]()
+        self._places = Places({id(weight): name for name, weight in model.named_parameters()})
+        for name, tensor in held_tensors(model).items():
+            value = Value(tuple(tensor.shape), tensor.is_floating_point(), name, tensor)
+            self.values[tensor] = self.tape.held[name] = value
+
+    def value(self, tensor: Tensor) -> Value:
+        """A tensor of unknown origin, such as TorchScript's, may depend on the inputs."""
+        if tensor not in self.values:
+            self.values[tensor] = Value(tuple(tensor.size()), tensor.is_floating_point())
+        return self.values[tensor]
+
+    def compared(self, attribute: Attribute) -> None:
+        self.tape.comparisons.append((attribute, self._stack[-1][0]))
+
+    def enter(self, path: str, module: nn.Module, arguments: Any) -> None:
+        self._stack.append((path, module))
+        given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        if given and given[0] in self.values:
+            self.tape.first_inputs.setdefault(path, self.values[given[0]])
+        if isinstance(module, self._opaque):
+            place = Place("", 0, "module", -1)
+            own = held_tensors(module)
+            op = None if self._inside else self._op("module", module, tuple(given), own, place)
+            self._inside.append(op)
+
+    def leave(self, path: str, module: nn.Module, output: Any) -> None:
+        if isinstance(module, self._opaque) and (op := self._inside.pop()):
+            self._append(op, list(tensors(output).values()))
+        self._stack.pop()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        place = self._places.next(name, args, kwargs)
+        if self._inside:
+            return func(*args, **kwargs)
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        version = None if first is None else first._version
+        op = self._op(name, func, args, kwargs, place)
+        self._calls[op.module, name] += 1
+        op.ordinal = self._calls[op.module, name]
+        result = func(*args, **kwargs)
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if first is not None and first._version != version:
+            made = [first]
+        elif result is first:  # such as dropout in eval mode
+            return result
+        if made or name in _LEAKS:
+            self._append(op, made)
+        return result
+
+    def _op(self, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Op:
+        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+        op = Op(name, func, args, kwargs, place, self._stack[-1][0], "forward", -1)
+        leaves = tree_leaves((args, kwargs))
+        op.inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
+        if name.startswith("new"):  # these take only a type and a device from their tensor
+            op.inputs = []
+        elif name in ("to", "type_as"):
+            op.inputs = op.inputs[:1]
+        return op
+
+    def _append(self, op: Op, made: list[Tensor]) -> None:
+        op.index, op.method = len(self.tape.ops), running_method(self._stack[-1][1])
+        self.tape.ops.append(op)
+        for value in op.inputs:
+            value.consumers.append(op)
+        for tensor in made:
+            constant = None if op.activations else tensor
+            value = Value(tuple(tensor.size()), tensor.is_floating_point(), None, constant, op)
+            self.values[tensor] = value
+            op.outputs.append(value)
