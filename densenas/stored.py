@@ -8,7 +8,7 @@ from typing import Any
 from densenas.errors import DenseNASError
 from densenas.files import write_text
 
-FORMAT = 1
+FORMAT = 2
 
 
 def header(kind: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import re
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -11,16 +12,20 @@ from torch import Tensor, fx, nn
 
 from densenas.space.channelwise import select_channels
 from densenas.space.genotype import Genotype, State, States
-from densenas.space.junction import Conv, Junction, Layer, searched_junctions
-from densenas.space.tracing import trace
+from densenas.space.junction import PLAIN_LAYERS, Junction, Layer
+from densenas.space.surgery import narrow, narrowed_supernet, replace_layers, resize_calls
+from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
 
+_GENOTYPE = "densenas_genotype"
 
-def extract(model: nn.Module, genotype: Genotype) -> fx.GraphModule:
-    """A new module of plain layers with only what `genotype` keeps, gates folded in.
 
-    It computes what `model` does with the cut gates, and the outer taps of pointwise connections,
-    at zero. With `load_state_dict` it rebuilds a derived network from the original model.
+def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Module:
+    """A new module with only what `genotype` keeps. Without `fill`, it awaits its weights.
+
+    A genotype with junctions gives a graph module of plain layers, with the gates folded in. Any
+    other gives a copy of the model's own class. It computes what `model` does with all that was
+    dropped at zero. With `load_state_dict` it rebuilds a derived network from the original model.
 
     >>> import densenas
     >>> from densenas.search_spaces.asdcn import ASDCN
@@ -32,7 +37,44 @@ def extract(model: nn.Module, genotype: Genotype) -> fx.GraphModule:
     >>> network.get_submodule("blocks.0.layer2.pointwise")
     Conv2d(16, 16, kernel_size=(1, 1), stride=(1, 1))
     """
-    wiring = Wiring(copy.deepcopy(trace(model)))
+    if genotype.base is not None:
+        model = extract(model, genotype.base, fill=fill)
+    changes = genotype.changes
+    if genotype.junctions:
+        network: nn.Module = _without_junctions(narrowed_supernet(model, changes), genotype)
+        # A junction's layer has become its `full`.
+        paths = {path: re.sub(r"\.layer$", ".full", path) for path in changes}
+        present = dict(network.named_modules())
+        moved = {path if path in present else paths[path]: own for path, own in changes.items()}
+        ranks = {path: own for path, own in moved.items() if own.rank and path in present}
+        replace_layers(network, ranks, fill=fill)
+    else:
+        network = copy.deepcopy(model)
+        narrow(network, changes)
+        replace_layers(network, changes, fill=fill)
+        resize_calls(network, changes)
+    return mark(network, genotype)
+
+
+def mark(network: nn.Module, genotype: Genotype) -> nn.Module:
+    """Notes in `network` how it was made, so that it can be saved."""
+    _notes(network)[_GENOTYPE] = genotype
+    return network
+
+
+def genotype_of(model: nn.Module) -> Genotype | None:
+    """The genotype by which a module was extracted, if it was."""
+    return _notes(model).get(_GENOTYPE)
+
+
+def _notes(model: nn.Module) -> dict[str, Any]:
+    """A copy of a graph module keeps only its `meta`."""
+    return model.meta if isinstance(model, fx.GraphModule) else vars(model)
+
+
+def _without_junctions(supernet: fx.GraphModule, genotype: Genotype) -> fx.GraphModule:
+    """Takes `supernet` apart."""
+    wiring, training = Wiring(supernet), supernet.training
     module, graph = wiring.module, wiring.module.graph
     states = wiring.genotype(genotype.junctions).junctions
     alive = wiring.alive(states)
@@ -60,20 +102,33 @@ def extract(model: nn.Module, genotype: Genotype) -> fx.GraphModule:
     derived = fx.GraphModule(module, graph, type(module).__name__)
     for container in derived.modules():
         if type(container) is nn.Module:
-            container.training = model.training
-    derived.training = model.training
+            container.training = training
+    derived.training = training
     return derived
 
 
-def untrained(supernet: nn.Module, genotype: Genotype) -> fx.GraphModule:
-    """From a fresh supernet, with weights as large as for layers built with this fan-in."""
-    network = extract(supernet, genotype)
-    for name, junction in searched_junctions(supernet).items():
-        kept = _kept(genotype.junctions[name])
-        weights = [network.get_parameter(f"{name}.{state}.weight") for state in kept]
-        for weight in weights:
-            weight.data *= (junction.layer.weight.numel() / sum(map(Tensor.numel, weights))) ** 0.5
+def untrained(model: nn.Module, genotype: Genotype) -> nn.Module:
+    """From a fresh model, with weights as large as for layers that were built this small."""
+    network = extract(model, genotype)
+    originals = dict(model.named_modules())
+    for path, module in network.named_modules():
+        original = originals.get(path)
+        layer = original.layer if isinstance(original, Junction) else original
+        if not isinstance(layer, PLAIN_LAYERS):
+            continue
+        parts = [module] if type(module) is type(layer) else list(module.children())
+        fan_in = sum(
+            _first_weight(part)[0].numel() for part in parts if isinstance(part, PLAIN_LAYERS)
+        )
+        for part in parts:
+            if isinstance(part, PLAIN_LAYERS) and fan_in != layer.weight[0].numel():
+                part.weight.data *= (layer.weight[0].numel() / fan_in) ** 0.5
     return network
+
+
+def _first_weight(layer: nn.Module) -> Tensor:
+    """That of a thin layer's bottleneck, if it has one."""
+    return [own for own in layer.modules() if isinstance(own, PLAIN_LAYERS)][-1].weight
 
 
 def _columns(widths: Sequence[int], states: States, state: State) -> Tensor:
@@ -93,43 +148,12 @@ def _plain_layers(junction: Junction, states: States) -> nn.ModuleDict:
     gated, bias = junction.gated_weight().detach(), junction.layer.bias
     for state in _kept(states):
         weight = gated[:, _columns(junction.widths, states, state)]
-        layers[state] = _resized(junction.layer, weight, bias, pointwise=state == "pointwise")
+        layers[state] = resized(junction.layer, weight, bias, pointwise=state == "pointwise")
         bias = None
         if len(junction.steps):
             channels = _columns(list(junction.sources.values()), states, state)
             layers[f"{state}_steps"] = select_channels(junction.steps, channels, junction.channels)
     return layers
-
-
-def _resized(layer: Layer, weight: Tensor, bias: Tensor | None, *, pointwise: bool) -> Layer:
-    common: dict[str, Any] = {"bias": bias is not None, "device": "meta"}
-    new: Layer
-    if isinstance(layer, nn.Linear):
-        new = nn.Linear(weight.shape[1], len(weight), **common)
-    else:
-        geometry: dict[str, Any] = {"padding": layer.padding, "dilation": layer.dilation}
-        if pointwise:
-            for axis, size in enumerate(layer.kernel_size, start=2):
-                weight = weight.narrow(axis, size // 2, 1)
-            geometry = {"padding": tuple(max(margin, 0) for margin in _margins(layer))}
-        if any(geometry["padding"]):
-            geometry["padding_mode"] = layer.padding_mode
-        kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[weight.ndim - 3]
-        kernel = tuple(weight.shape[2:])
-        new = kind(weight.shape[1], len(weight), kernel, layer.stride, **geometry, **common)
-    new.weight = nn.Parameter(weight.contiguous(), layer.weight.requires_grad)
-    if bias is not None:
-        new.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-    return new.train(layer.training)
-
-
-def _margins(layer: Conv) -> list[int]:
-    """How far the centre tap goes past the input's edge on each axis; below 0 it stays inside."""
-    if layer.padding == "same":
-        return [0] * len(layer.kernel_size)
-    padding: Any = [0] * len(layer.kernel_size) if layer.padding == "valid" else layer.padding
-    axes = zip(padding, layer.dilation, layer.kernel_size, strict=True)
-    return [pad - dilation * (size // 2) for pad, dilation, size in axes]
 
 
 def _replace(node: fx.Node, junction: Junction, states: States) -> None:
@@ -158,9 +182,7 @@ def _replace(node: fx.Node, junction: Junction, states: States) -> None:
 
 def _cropped(x: fx.Node, layer: Layer) -> fx.Node:
     assert not isinstance(layer, nn.Linear)
-    margins = _margins(layer)
-    if min(margins) >= 0:
+    if (window := centre_window(layer)) is None:
         return x
-    window = [slice(-margin, margin) if margin < 0 else slice(None) for margin in margins]
     index: Any = (..., *window)
     return x.graph.call_function(operator.getitem, (x, index))

@@ -1,4 +1,4 @@
-"""A wiring: the state of every connection, by name."""
+"""What a derivation keeps of a network: the state of each connection, and all other changes."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import Any, Literal, get_args
 import densenas
 from densenas.errors import DenseNASError, suggestion
 from densenas.files import write_text
+from densenas.settings import SettingError
+from densenas.space.changes import Change
 from densenas.stored import JsonFile, header
 
 State = Literal["full", "pointwise", "cut"]
@@ -48,9 +50,10 @@ class Outline:
 
 @dataclass(frozen=True)
 class Genotype:
-    """Which connections are full, pointwise or cut. In a notebook it displays as its graph.
+    """Which connections are full, pointwise or cut, and what else is changed in each module.
 
-    A junction with every source cut is a layer that nothing reads, and that is removed.
+    In a notebook it displays as its graph. A junction with every source cut is a layer that nothing
+    reads, and that is removed.
 
     >>> import densenas
     >>> genotype = densenas.Genotype({"layer2": {"input": "cut", "layer1": "full"}})
@@ -63,6 +66,15 @@ class Genotype:
     """softmax(α) at the end of the search, if there was one. Only pictures use it."""
     outline: Outline | None = field(default=None, compare=False, repr=False)
     """The graph around the junctions, if known. Only pictures use it, and files leave it out."""
+    changes: dict[str, Change] = field(default_factory=dict, repr=False)
+    """By the path of the module."""
+    base: Genotype | None = field(default=None, repr=False)
+    """What the network had been through before: `extract` does that first."""
+
+    @property
+    def needs_supernet(self) -> bool:
+        """Whether `extract` must be given a model with junctions."""
+        return self.base.needs_supernet if self.base else bool(self.junctions)
 
     def count(self, state: State) -> int:
         return sum(list(states.values()).count(state) for states in self.junctions.values())
@@ -79,15 +91,20 @@ class Genotype:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON values that every stored form of a genotype holds."""
-        return {"junctions": self.junctions} | ({"shares": self.shares} if self.shares else {})
+        optional = {
+            "shares": self.shares,
+            "changes": {path: change.to_dict() for path, change in self.changes.items()},
+            "base": self.base and self.base.to_dict(),
+        }
+        return {"junctions": self.junctions} | {key: own for key, own in optional.items() if own}
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> Genotype:
-        keys = ["junctions", "shares"]
+        keys = ["junctions", "shares", "changes", "base"]
         for key in content.keys() - keys:
             raise GenotypeError(f"unknown key '{key}'. {suggestion(key, keys)}", key)
         junctions, shares = _rows(content, "junctions"), _rows(content, "shares")
-        if not junctions:
+        if "junctions" not in content:
             raise GenotypeError('there are no "junctions".')
         for name, row in junctions.items():
             for source, state in row.items():
@@ -99,7 +116,10 @@ class Genotype:
                 if not isinstance(share, int | float) or not 0 <= share <= 1:
                     problem = f"a share is a number from 0 to 1, not {share!r}."
                     raise GenotypeError(problem, "shares", name, source)
-        return cls(junctions, shares)
+        changes = {path: _change(path, row) for path, row in _rows(content, "changes").items()}
+        if not isinstance(base := content.get("base", {}), dict):
+            raise GenotypeError('"base" should be a genotype.', "base")
+        return cls(junctions, shares, None, changes, cls.from_dict(base) if base else None)
 
     def to_json(self) -> str:
         """JSON with one junction a line, to be read and edited."""
@@ -126,9 +146,16 @@ class Genotype:
         return densenas.plot(self)
 
 
+def _change(path: str, row: dict[str, Any]) -> Change:
+    try:
+        return Change(**row)
+    except SettingError as error:
+        raise GenotypeError(str(error), "changes", path) from None
+
+
 def _table(key: str, rows: dict[str, Any]) -> str:
     lines = [json.dumps({name: row}, ensure_ascii=False)[1:-1] for name, row in rows.items()]
-    return f'  "{key}": {{\n    ' + ",\n    ".join(lines) + "\n  }"
+    return f'  "{key}": {{' + ",".join(f"\n    {line}" for line in lines) + "\n  }"
 
 
 def _rows(content: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:

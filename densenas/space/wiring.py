@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from densenas.space.genotype import (
     States,
 )
 from densenas.space.junction import Junction
+from densenas.space.surgery import narrowed_supernet
 from densenas.space.tracing import trace
 from densenas.stored import JsonFile
 
@@ -89,11 +91,17 @@ class Wiring:
         dead = frozenset(i for i, node in enumerate(self.module.graph.nodes) if node not in alive)
         return Genotype(result, dict(shares or {}), Outline(self._operations, dead))
 
+    def checked(self, genotype: Genotype) -> Genotype:
+        """As `genotype` does for its states, with its other changes kept."""
+        changes = genotype.changes
+        wiring = Wiring(narrowed_supernet(self.module, changes)) if changes else self
+        return replace(wiring.genotype(genotype.junctions, genotype.shares), changes=changes)
+
     def load_genotype(self, path: Path) -> Genotype:
         """From a file, whose line is named if it does not fit."""
         stored = Genotype.load(path)
         try:
-            return self.genotype(stored.junctions, stored.shares)
+            return self.checked(stored)
         except GenotypeError as error:
             raise JsonFile(path, "genotype").error(["junctions", *error.keys], str(error)) from None
 

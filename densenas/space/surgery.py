@@ -1,0 +1,144 @@
+"""Carries out a genotype's changes on a model's own modules, in place."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from densenas.graph.attributes import is_size
+from densenas.graph.network import PLAIN_LAYERS
+from densenas.graph.sized_calls import Resize, ResizedMethod
+from densenas.space.aliasing import mutates_input
+from densenas.space.changes import Change, indices, spans
+from densenas.space.genotype import GenotypeError
+from densenas.space.junction import Junction
+from densenas.space.thin_layers import Constant, Joined, thinned
+from densenas.space.tracing import trace
+
+Changes = Mapping[str, Change]
+
+
+def narrow(model: nn.Module, changes: Changes) -> None:
+    """Drops channels: slices the tensors, and sets the attributes that hold their sizes."""
+    sliced: dict[int, Tensor] = {}
+    for path, change in changes.items():
+        if not change.keep and not change.sizes:
+            continue
+        module = _module(model, path)
+        for name, kept in change.keep.items():
+            tensor = module._parameters.get(name, module._buffers.get(name))
+            runs = [spans(text) for text in kept]
+            if tensor is None or tensor.ndim != len(runs) or _exceeds(runs, tensor.shape):
+                raise _misfit(path, f"has no tensor '{name}' of that size")
+            sliced[id(tensor)] = _sliced(tensor, runs)
+        for name, size in change.sizes.items():
+            old = vars(module).get(name)
+            if not is_size(old) or isinstance(old, int) != isinstance(size, int):
+                raise _misfit(path, f"has no size '{name}'")
+            vars(module)[name] = type(old)(size)  # type: ignore[misc]
+    # By identity, so that tied weights stay tied.
+    for module in model.modules():
+        for held in (module._parameters, module._buffers):
+            held |= {name: sliced[id(old)] for name, old in held.items() if id(old) in sliced}  # type: ignore[misc]
+
+
+def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> None:
+    """After `narrow`: folds, cuts, factorises and removes layers."""
+    new: dict[int, nn.Module] = {}
+    for path, change in changes.items():
+        if change.folded or change.removed or change.rank or change.full or change.pointwise:
+            module = _module(model, path)
+            new[id(module)] = _replacement(module, path, change, fill)
+    for module in list(model.modules()):
+        module._modules |= {
+            name: new[id(old)] for name, old in module._modules.items() if id(old) in new
+        }
+
+
+def resize_calls(model: nn.Module, changes: Changes) -> None:
+    for path, change in changes.items():
+        by_method: dict[str, list[Resize]] = defaultdict(list)
+        for resize in change.calls:
+            by_method[resize.method].append(resize)
+        for name, resizes in by_method.items():
+            module = _module(model, path)
+            if isinstance(module, fx.GraphModule) or name in vars(module):
+                raise _misfit(path, f"holds a size in its {name}, which is not its own Python")
+            if not callable(getattr(type(module), name, None)):
+                raise _misfit(path, f"has no method '{name}'")
+            vars(module)[name] = ResizedMethod(module, name, resizes)
+
+
+def narrowed_supernet(supernet: nn.Module, changes: Changes) -> fx.GraphModule:
+    """A traced copy, with its channels and branches dropped and its connections still whole."""
+    module = copy.deepcopy(trace(supernet))
+    narrow(module, changes)
+    for node in module.graph.nodes:
+        junction = module.get_submodule(node.target) if node.op == "call_module" else None
+        if not isinstance(junction, Junction):
+            continue
+        each = sum(junction.widths) // junction.channels
+        widths = [width // each for width in junction.widths]
+        junction.sources = dict(zip(junction.sources, widths, strict=True))
+        if changes.get(f"{node.target}.layer", Change()).removed:
+            module.set_submodule(node.target, Constant(junction.layer, bias=True))
+            first, *others = node.all_input_nodes
+            node.args, node.kwargs = (first,), {}
+            # Left in the graph, a ReLU in place would pass for a side effect that must stay.
+            for source in (own for own in others if not own.users and mutates_input(own)):
+                if all(len(own.users) == 1 for own in source.all_input_nodes):
+                    module.graph.erase_node(source)
+    module.recompile()
+    module.training = supernet.training
+    return module
+
+
+def _replacement(module: Any, path: str, change: Change, fill: bool) -> nn.Module:
+    if change.folded and isinstance(module, Junction):
+        return Joined(module)
+    if change.folded:
+        folded = _module(module, change.folded)
+        return folded.requires_grad_(any(p.requires_grad for p in module.parameters()))
+    if type(module) not in PLAIN_LAYERS or getattr(module, "groups", 1) != 1:
+        if change.removed:
+            return nn.Identity()
+        raise _misfit(path, "is no plain convolution or linear layer")
+    if change.removed:
+        return Constant(module, bias=not change.unread)
+    full, pointwise, width = spans(change.full), spans(change.pointwise), module.weight.shape[1]
+    if _exceeds([full, pointwise], [width, width]) or (change.rank or 0) > len(module.weight):
+        raise _misfit(path, "has too few channels")
+    return thinned(
+        module, full or ([] if pointwise else [(0, width)]), pointwise, change.rank, fill=fill
+    )
+
+
+def _sliced(tensor: Tensor, runs: list[list[tuple[int, int]]]) -> Tensor:
+    kept = tensor.detach()
+    for dim, own in enumerate(runs):
+        if own:
+            kept = kept.index_select(dim, torch.tensor(indices(own), device=kept.device))
+    return nn.Parameter(kept, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else kept
+
+
+def _exceeds(runs: list[list[tuple[int, int]]], sizes: Any) -> bool:
+    pairs = zip(runs, sizes, strict=True)
+    return any(not start < end <= size for own, size in pairs for start, end in own)
+
+
+def _module(model: nn.Module, path: str) -> nn.Module:
+    try:
+        return model.get_submodule(path)
+    except AttributeError:
+        raise _misfit(path, "is missing") from None
+
+
+def _misfit(path: str, problem: str) -> GenotypeError:
+    return GenotypeError(
+        f"The genotype does not fit this network: '{path}' {problem}. "
+        "Use the network and options that it was made for.",
+        path,
+    )

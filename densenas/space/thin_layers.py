@@ -1,0 +1,212 @@
+"""The layers that take the place of one that is cut, factorised or removed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densenas.space.changes import indices
+from densenas.space.junction import Conv, Junction, Layer
+
+Runs = Sequence[tuple[int, int]]
+
+
+class Sources(nn.Module):
+    """Keeps some runs of channels, each given by its start and its end."""
+
+    def __init__(self, runs: Runs, dim: int) -> None:
+        super().__init__()
+        self.runs, self.dim = list(runs), dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [x.narrow(self.dim, start, end - start) for start, end in self.runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{start}:{end}" for start, end in self.runs)
+
+
+class _Fronted(nn.Module):
+    """A layer that first passes its input through `front`.
+
+    It is still the layer that writes the output, so code that folds a norm into it stays right.
+    """
+
+    front: nn.Sequential
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.front(input))  # type: ignore[misc]
+
+
+class ThinLinear(_Fronted, nn.Linear): ...
+
+
+class ThinConv1d(_Fronted, nn.Conv1d): ...
+
+
+class ThinConv2d(_Fronted, nn.Conv2d): ...
+
+
+class ThinConv3d(_Fronted, nn.Conv3d): ...
+
+
+_PLAIN = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_THIN = (ThinLinear, ThinConv1d, ThinConv2d, ThinConv3d)
+
+
+class FullAndPointwise(nn.Module):
+    """A convolution that reads some channels through its kernel, and others through its centre."""
+
+    def __init__(self, full: nn.Module, pointwise: nn.Module) -> None:
+        super().__init__()
+        self.full, self.pointwise = full, pointwise
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.full(input).add_(self.pointwise(input))
+
+
+class Joined(nn.Module):
+    """A junction without its gates."""
+
+    def __init__(self, junction: Junction) -> None:
+        super().__init__()
+        self.dim, self.steps, self.layer = junction.dim, junction.steps, junction.layer
+        self.layer.weight.data = junction.gated_weight().detach()
+        self.training = junction.training
+
+    def forward(self, sources: Sequence[Tensor]) -> Tensor:
+        return self.layer(self.steps(torch.cat(list(sources), self.dim)))
+
+
+class Constant(nn.Module):
+    """What is left of a removed layer: its bias, or zero, in the shape of its output."""
+
+    def __init__(self, layer: Layer, *, bias: bool) -> None:
+        super().__init__()
+        self.width, self.sides = len(layer.weight), []
+        self.register_parameter("bias", layer.bias if bias else None)
+        if not isinstance(layer, nn.Linear):
+            # What each side loses before the stride: the kernel's reach, less the padding.
+            padding = layer._reversed_padding_repeated_twice[::-1]
+            reaches = zip(layer.kernel_size, layer.dilation, strict=True)
+            losses = [
+                d * (k - 1) - sum(padding[2 * i : 2 * i + 2]) for i, (k, d) in enumerate(reaches)
+            ]
+            self.sides = list(zip(losses, layer.stride, strict=True))
+
+    def forward(self, input: Tensor) -> Tensor:
+        n = len(self.sides)
+        sides = [
+            (input.shape[at - n] - loss - 1) // stride + 1
+            if loss or stride > 1
+            else input.shape[at - n]
+            for at, (loss, stride) in enumerate(self.sides)
+        ]
+        zeros = input.new_zeros([*input.shape[: -n - 1], self.width, *sides])
+        return zeros if self.bias is None else zeros + self.bias.view(-1, *[1] * n)
+
+    def extra_repr(self) -> str:
+        return str(self.width)
+
+
+def resized(
+    layer: Layer,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    pointwise: bool = False,
+    thin: bool = False,
+) -> Layer:
+    """A layer with the geometry of `layer`, or of its centre tap, and these parameters."""
+    geometry: dict[str, Any] = {}
+    if not isinstance(layer, nn.Linear):
+        geometry = {"padding": layer.padding, "dilation": layer.dilation}
+        if pointwise:
+            for axis, size in enumerate(layer.kernel_size, start=2):
+                weight = weight.narrow(axis, size // 2, 1)
+            geometry = {"padding": tuple(max(margin, 0) for margin in _centre_margins(layer))}
+        if any(geometry["padding"]):
+            geometry["padding_mode"] = layer.padding_mode
+        geometry["stride"] = layer.stride
+    return _layer(layer, weight, bias, thin, geometry)
+
+
+def centre_window(layer: Conv) -> list[slice] | None:
+    """The part of the input that the centre tap meets, if that is not all of it."""
+    margins = _centre_margins(layer)
+    window = [slice(-margin, margin) if margin < 0 else slice(None) for margin in margins]
+    return window if min(margins) < 0 else None
+
+
+def thinned(
+    layer: Layer, full: Runs, pointwise: Runs, rank: int | None, *, fill: bool
+) -> nn.Module:
+    """`layer` over some of its channels, and through a bottleneck of `rank` channels.
+
+    Without `fill` the factors of a bottleneck are left at zero, for weights that are yet to load.
+    """
+    dim, width = (
+        -1 if isinstance(layer, nn.Linear) else 1 - layer.weight.ndim,
+        layer.weight.shape[1],
+    )
+    parts: list[nn.Module] = []
+    for runs, is_pointwise in ((full, False), (pointwise, True)):
+        if not runs:
+            continue
+        weight, bias = layer.weight.detach()[:, indices(runs)], None if parts else layer.bias
+        front: list[nn.Module] = [] if weight.shape[1] == width else [Sources(runs, dim)]
+        if rank is None:
+            part = resized(layer, weight, bias, pointwise=is_pointwise, thin=bool(front))
+        else:
+            first, second = _factors(weight, rank, fill)
+            front.append(resized(layer, first, None, pointwise=is_pointwise))
+            part = _layer(layer, second, bias, True, {})
+        if front:
+            part.front = nn.Sequential(*front).train(layer.training)
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else FullAndPointwise(*parts).train(layer.training)
+
+
+def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """The two factors of the nearest matrix of that rank, equally large so that both train."""
+    if len(matrix) > matrix.shape[1]:
+        right, left = low_rank_factors(matrix.T, rank)
+        return left.T, right.T
+    wide = matrix.cpu().double()
+    squares, vectors = torch.linalg.eigh(wide @ wide.T)
+    roots = squares[-rank:].clamp_min(1e-12 * squares[-1] + 1e-60) ** 0.25
+    left, right = vectors[:, -rank:] * roots, (vectors[:, -rank:] / roots).T @ wide
+    return left.to(matrix), right.to(matrix)
+
+
+def _factors(weight: Tensor, rank: int, fill: bool) -> tuple[Tensor, Tensor]:
+    """The kernel to `rank` channels, and the 1×1 behind it."""
+    first, second = weight.new_zeros(rank, weight[0].numel()), weight.new_zeros(len(weight), rank)
+    if fill:
+        left, right = low_rank_factors(weight.flatten(1), rank)
+        first[: len(right)], second[:, : len(right)] = right, left
+    return first.view(rank, *weight.shape[1:]), second.view(-1, rank, *[1] * (weight.ndim - 2))
+
+
+def _layer(
+    like: Layer, weight: Tensor, bias: Tensor | None, thin: bool, geometry: dict[str, Any]
+) -> Layer:
+    kind: Any = (_THIN if thin else _PLAIN)[weight.ndim - 2]
+    kernel = [tuple(weight.shape[2:])] if weight.ndim > 2 else []
+    new = kind(
+        weight.shape[1], len(weight), *kernel, bias=bias is not None, device="meta", **geometry
+    )
+    new.weight = nn.Parameter(weight.contiguous(), like.weight.requires_grad)
+    if bias is not None:
+        new.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+    return new.train(like.training)
+
+
+def _centre_margins(layer: Conv) -> list[int]:
+    """How far the centre tap goes past the input's edge on each axis; below 0 it stays inside."""
+    if layer.padding == "same":
+        return [0] * len(layer.kernel_size)
+    padding: Any = [0] * len(layer.kernel_size) if layer.padding == "valid" else layer.padding
+    axes = zip(padding, layer.dilation, layer.kernel_size, strict=True)
+    return [pad - dilation * (size // 2) for pad, dilation, size in axes]
