@@ -4,10 +4,14 @@ from .deploy.inference import for_inference as for_inference
 from .deploy.onnx_file import export as export
 from .errors import DenseNASError as DenseNASError
 from .graph.cost import Cost as Cost
+from .graph.rules.modules import LayerRule as LayerRule
+from .graph.rules.modules import register_rule as register_rule
 from .runs.contract import check_space as check_space
 from .runs.model_file import load as load
 from .shrinking.derivation import Derivation as Derivation
 from .shrinking.derivation import derive as derive
+from .shrinking.derivation import shrink as shrink
+from .shrinking.fidelity import Fidelity as Fidelity
 from .space.derived import extract as extract
 from .space.genotype import Genotype as Genotype
 from .space.junction import Junction as Junction

@@ -2,7 +2,6 @@
 
 import copy
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from densenas.deploy.folding import fold_scales
-from densenas.deploy.onnx_graph import flattened, onnx_graph
+from densenas.deploy.inference import filled
+from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx, traced_graph
 from densenas.errors import DenseNASError
-from densenas.graph.running import Layout, placed_like
+from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.running import Layout, call, placed_like
 
 Runtime = Literal["torch", "onnx"]
 MOST_ROUNDS = 200
@@ -37,9 +37,9 @@ class Stopwatch:
     """Times networks in turns with `dense`, so that a busy machine slows both alike."""
 
     def __init__(
-        self, dense: nn.Module, example: tuple[Any, ...], runtime: Runtime, size: str | None = None
+        self, dense: nn.Module, example: Any, runtime: Runtime, size: str | None = None
     ) -> None:
-        self.runtime = runtime
+        self.runtime, self.device = runtime, next(dense.parameters()).device
         self.inputs = placed_like(dense, sized(example, size))
         self._dense = self._runner(dense)
 
@@ -74,55 +74,72 @@ def side_by_side(
     return Timing(dense_seconds * statistics.median(a / b for a, b in pairs), dense_seconds)
 
 
-def sized(example: tuple[Any, ...], size: str | None) -> tuple[Any, ...]:
-    """Real inputs like `example`, with the last axes of each picture set to `size`."""
+def sized(example: Any, size: str | None) -> Any:
+    """Real inputs like `example`, with the last axes of each picture or sequence set to `size`."""
     sides = [int(side) for side in reversed(size.split("x"))] if size else []
-    tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
-    if sides and not any(tensor.ndim == len(sides) + 2 for tensor in tensors):
-        shape = tuple(tensors[0].shape)
+
+    def fits(x: Tensor) -> bool:
+        return bool(sides) and x.ndim == len(sides) + (2 if x.is_floating_point() else 1)
+
+    def resized(x: Tensor) -> Tensor:
+        for axis, side in enumerate(sides if fits(x) else [], start=-len(sides)):
+            x = x.index_select(axis, torch.arange(side, device=x.device) % x.shape[axis])
+        return x
+
+    given = list(tensors(example).values())
+    if sides and not any(map(fits, given)):
+        shape = tuple(given[0].shape)
         raise DenseNASError(f"The size {size} does not fit this model's input, which is {shape}.")
-
-    def real(x: Tensor) -> Tensor:
-        shape = (*x.shape[:2], *sides) if sides and x.ndim == len(sides) + 2 else x.shape
-        if shape == x.shape and not x.is_meta:
-            return x
-        return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(x.dtype)
-
-    return tree_map_only(Tensor, real, example)
+    return map_tensors(resized, filled(example))
 
 
-def torch_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], object]:
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def torch_runner(network: nn.Module, inputs: Any) -> Callable[[], object]:
     network = fold_scales(copy.deepcopy(network).eval())
-    inputs = Layout(network, inputs)(inputs)
+    inputs = Layout(network, inputs, modes=[False])(inputs)
     device = next(network.parameters()).device
 
     @torch.inference_mode()
     def run() -> object:
-        output = network(*inputs)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
+        output = call(network, inputs)
+        synchronise(device)
         return output
 
     return run
 
 
-def onnx_runner(network: nn.Module, inputs: tuple[Any, ...]) -> Callable[[], object]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.onnx").write_bytes(onnx_graph(flattened(network, inputs), False))
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # An idle session that spins would take the cores from the one being timed.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        on_gpu = next(network.parameters()).is_cuda
-        provider = "CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"
-        if provider not in onnxruntime.get_available_providers():
-            raise DenseNASError(
-                "This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU."
-            )
-        session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options, [provider])
-    tensors = [leaf.cpu() for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-    arrays = [(x.float() if x.is_floating_point() else x).contiguous().numpy() for x in tensors]
-    feed = {given.name: array for given, array in zip(session.get_inputs(), arrays, strict=True)}
+@torch.no_grad()
+def onnx_runner(network: nn.Module, inputs: Any) -> Callable[[], object]:
+    require_onnx()
+    flat = flattened(network, inputs)
+    example = list(flat.inputs.values())
+    try:  # ten times as quick to make
+        outputs = flat.output_names(flat.structured(*map(Tensor.clone, example)))
+        graph = traced_graph(flat, example, {name: [] for name in flat.inputs}, outputs)
+    except Exception:
+        graph = onnx_graph(flat, free_batch=False)
+    session = onnx_session(graph, next(network.parameters()).device)
+    feed = {own.name: flat.inputs[own.name].contiguous().numpy() for own in session.get_inputs()}
     return lambda: session.run(None, feed)
+
+
+def onnx_session(graph: bytes, device: torch.device, profile: Path | None = None) -> Any:
+    """With the runtime's usual settings, and as many threads as torch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    # An idle session that spins would take the cores from the one being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise DenseNASError(
+            "This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU."
+        )
+    return onnxruntime.InferenceSession(graph, options, [provider])

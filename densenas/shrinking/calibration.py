@@ -1,55 +1,141 @@
-"""The batches on which a derivation measures a network."""
+"""The samples on which a network is measured, each read from the user's data once."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from densenas.graph.running import Layout, mode, placed_like
-from densenas.shrinking.features import MAX_COLUMNS
-from densenas.space.junction import Junction
-from densenas.tasks.base import BaseTask, Batch, batch_size
+from densenas.errors import DenseNASError
+from densenas.graph.nested import floating_tensors, map_tensors, tensors
+from densenas.graph.running import Layout, NamedInputs, call, placed_like, quiet_trial
+from densenas.graph.tape import results_of
+from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
+from densenas.tasks.distillation import inputs_of
 
-FEWEST_SAMPLES, MOST_SAMPLES = 96, 2048
-FEWEST_BATCHES = 12
-ROWS_PER_FEATURE = 8
+Data = BaseTask | Iterable[Any]
+
+MOST_BYTES = 2**30
+"""Reading stops early once the samples take this much."""
+
+HELD_OUT, MOST_HELD_OUT = 1 / 8, 128
+
+
+def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
+    """The model's arguments from each batch of one pass over `data`."""
+    if isinstance(data, BaseTask):
+        return map(data.inputs, data.one_pass(seed))
+    if isinstance(data, Tensor | Mapping):
+        data = [data]
+    if not isinstance(data, Iterable):
+        raise DenseNASError(f"The data is a Task or an iterable of batches, not {data!r:.60}.")
+
+    def arguments(batch: Any) -> Any:
+        own, keys = items(batch), inputs_of(model, batch)
+        return NamedInputs.of((own[key] for key in keys), keys)
+
+    return map(arguments, data)
 
 
 class Calibration:
-    """A dozen training batches, or more where they are small or a junction is wide."""
+    """Up to `samples` samples, on the CPU. `model` is in eval mode."""
 
-    def __init__(self, model: nn.Module, task: BaseTask, seed: int) -> None:
-        self.task, self.seed = task, seed
-        self._model = model
-        batch = placed_like(model, next(task.representative_batches(seed)))
-        first, size = task.inputs(batch), batch_size(batch)
-        self._layout = Layout(model, first)
-        wanted = [FEWEST_SAMPLES / size]
+    def __init__(self, model: nn.Module, inputs: Iterator[Any], samples: int) -> None:
+        self.model = model
+        first = next(inputs, None)
+        if first is None or not tensors(first):
+            raise DenseNASError("The data has no batch of tensors. Give a list or a DataLoader.")
+        self.layout: Callable[[Any], Any] = lambda inputs: inputs
+        self._require_runs(first)
+        self.divisible = self._is_divisible(first)
+        """Whether a batch's first dimension holds samples that do not affect each other."""
+        self._unread = itertools.chain([first], inputs)
+        self.batches = self.read(samples)
+        self.count = sum(map(batch_size, self.batches))
+        self.layout = Layout(model, self.few(2))
 
-        def note(junction: Junction, _: object, output: torch.Tensor) -> None:
-            weight = junction.layer.weight
-            rows = ROWS_PER_FEATURE * min(weight[0].numel(), MAX_COLUMNS)
-            wanted.append(rows * len(weight) / output.numel())
+    def read(self, samples: int) -> list[Any]:
+        """The next batches of the data."""
+        batches, count, held = [], 0, 0
+        for batch in self._unread:
+            if self.divisible:
+                batch = take_samples(batch, slice(samples - count))
+            batches.append(map_tensors(lambda x: x.detach().to("cpu", copy=True), batch))
+            if (where := not_finite(batch)) and where.startswith("nan"):
+                raise DenseNASError(f"The data holds a NaN: a batch has {where}.")
+            count += batch_size(batch)
+            held += sum(x.nbytes for x in tensors(batch).values())
+            if count >= samples or held >= MOST_BYTES:
+                break
+        return batches
 
-        junctions = [module for module in model.modules() if isinstance(module, Junction)]
-        hooks = [junction.register_forward_hook(note) for junction in junctions]
+    def divided(self, batches: Iterable[Any], most: int) -> list[Any]:
+        """Into batches of at most `most` samples, if they can be."""
+        if not self.divisible:
+            return list(batches)
+        starts = ((own, start) for own in batches for start in range(0, batch_size(own), most))
+        return [take_samples(own, slice(start, start + most)) for own, start in starts]
+
+    def placed(self, inputs: Any, model: nn.Module | None = None) -> Any:
+        """A copy that the model can take, and change."""
+        return self.layout(
+            map_tensors(Tensor.clone, placed_like(self.model if model is None else model, inputs))
+        )
+
+    def few(self, count: int) -> Any:
+        """The first samples, or the whole first batch if it cannot be divided."""
+        first = self.batches[0]
+        if self.divisible and batch_size(first) == 1 < count:
+            twice = map_tensors(
+                lambda x: x.expand(count, *x.shape[1:]) if x.shape[:1] == (1,) else x, first
+            )
+            return self.placed(twice if self._runs(twice) else first)
+        return self.placed(take_samples(first, slice(count)) if self.divisible else first)
+
+    def chunks(self, most: int) -> tuple[list[Any], list[Any]]:
+        """Batches of at most `most` samples: those to fit to, and those held out to judge by."""
+        wanted = min(MOST_HELD_OUT, math.ceil(HELD_OUT * self.count))
+        chunks = self.divided(self.batches, max(1, min(most, wanted)))
+        # In a fixed random order, since the data may be sorted.
+        order = torch.randperm(len(chunks), generator=torch.Generator().manual_seed(0)).tolist()
+        held = min(len(chunks) - 1, max(1, round(len(chunks) * wanted / self.count)))
+        return [chunks[at] for at in order[held:]], [chunks[at] for at in order[:held]]
+
+    @torch.no_grad()
+    def _require_runs(self, batch: Any) -> None:
+        if self._runs(take_samples(batch, slice(2))):
+            return
         try:
-            with mode(model, training=False), torch.no_grad():
-                model(*self._layout(first))
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self._count = max(math.ceil(min(max(wanted), MOST_SAMPLES / size)), FEWEST_BATCHES)
+            with quiet_trial():
+                call(self.model, self.placed(batch))
+        except Exception as error:
+            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+            raise DenseNASError(
+                f"The model does not run on the data's first batch. {problem}"
+            ) from error
 
-    def __len__(self) -> int:
-        return self._count
+    def _runs(self, inputs: Any) -> bool:
+        with suppress(Exception), quiet_trial(), torch.no_grad():
+            call(self.model, self.placed(inputs))
+            return True
+        return False
 
-    def __iter__(self) -> Iterator[Batch]:
-        batches = itertools.islice(self.task.representative_batches(self.seed), len(self))
-        return (placed_like(self._model, batch) for batch in batches)
+    @torch.no_grad()
+    def _is_divisible(self, batch: Any) -> bool:
+        with suppress(Exception), quiet_trial():
+            one, two = (
+                floating_tensors(
+                    results_of(call(self.model, self.placed(take_samples(batch, slice(n)))))
+                )
+                for n in (1, 2)
+            )
+            pairs = [(x, two[path][:1]) for path, x in one.items() if x.ndim]
+            return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
+        return False
 
-    def inputs(self, batch: Batch) -> tuple[Any, ...]:
-        return self._layout(self.task.inputs(batch))
+
+def _are_close(a: Tensor, b: Tensor) -> bool:
+    return not (a - b).norm() > 1e-2 * b.norm()

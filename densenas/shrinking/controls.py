@@ -2,27 +2,33 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import combinations
 
+from torch import nn
+
+from densenas.space.changes import Change
 from densenas.space.genotype import STATES, Genotype, States
+from densenas.space.surgery import narrowed_supernet
 from densenas.space.wiring import Wiring
 
 Connection = tuple[str, str]
 SWAPS_PER_CONNECTION = 20
 
 
-def shuffled(wiring: Wiring, genotype: Genotype, seed: int) -> Genotype:
+def shuffled(supernet: nn.Module, genotype: Genotype, seed: int) -> Genotype:
     """The same states at random places, at exactly the same cost."""
-    rng, exchange = random.Random(seed), _Exchange(wiring, genotype)
+    rng, exchange = random.Random(seed), _Exchange(supernet, genotype)
     for group in exchange.groups:
         for _ in range(SWAPS_PER_CONNECTION * len(group)):
             exchange.swap(rng.choice(group), rng.choice(group))
-    return wiring.genotype(exchange.states)
+    return exchange.result()
 
 
-def ranked_by_alpha(wiring: Wiring, genotype: Genotype) -> Genotype:
+def ranked_by_alpha(supernet: nn.Module, genotype: Genotype) -> Genotype:
     """The same states, with the richest on the largest gates, at exactly the same cost."""
-    shares, exchange = wiring.shares(), _Exchange(wiring, genotype)
+    exchange = _Exchange(supernet, genotype)
+    shares = exchange.wiring.shares()
 
     def gate(connection: Connection) -> float:
         name, source = connection
@@ -30,7 +36,7 @@ def ranked_by_alpha(wiring: Wiring, genotype: Genotype) -> Genotype:
 
     for group in exchange.groups:
         exchange.sort(group, gate)
-    return wiring.genotype(exchange.states)
+    return exchange.result()
 
 
 def rule_of_thumb(wiring: Wiring) -> Genotype:
@@ -46,8 +52,9 @@ def rule_of_thumb(wiring: Wiring) -> Genotype:
 class _Exchange:
     """Swaps states between connections that cost the same, if the same layers stay alive."""
 
-    def __init__(self, wiring: Wiring, genotype: Genotype) -> None:
-        self.wiring = wiring
+    def __init__(self, supernet: nn.Module, genotype: Genotype) -> None:
+        self.changes = genotype.changes
+        self.wiring = wiring = Wiring(narrowed_supernet(supernet, genotype.changes))
         self.states = {name: dict(states) for name, states in genotype.junctions.items()}
         self._alive = wiring.alive(self.states)
         nothing = {name: dict.fromkeys(row, "cut") for name, row in self.states.items()}
@@ -57,9 +64,14 @@ class _Exchange:
             for source, node in wiring.sources(name).items():
                 if node in self._alive:
                     costs = tuple(wiring.junction_cost(name, {source: s}) for s in STATES)
-                    kind = costs, wiring.junctions[name].has_pointwise
+                    # What a source costs behind a bottleneck depends on that one's rank.
+                    rank = self.changes.get(f"{name}.layer", Change()).rank
+                    kind = costs, wiring.junctions[name].has_pointwise, rank and name
                     groups.setdefault(kind, []).append((name, source))
         self.groups = list(groups.values())
+
+    def result(self) -> Genotype:
+        return replace(self.wiring.genotype(self.states), changes=self.changes)
 
     def swap(self, first: Connection, second: Connection) -> bool:
         if self._state(first) == self._state(second):

@@ -1,37 +1,49 @@
-"""From a supernet to a smaller network."""
+"""From a trained network to a smaller one: what `shrink`, `derive` and the command line call."""
 
+import copy
 import math
 import warnings
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import nn
 
+import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy.latency import Stopwatch, Timing
 from densenas.errors import DenseNASError
-from densenas.graph.cost import Cost, Measure
-from densenas.shrinking.budget import Budget
-from densenas.shrinking.calibration import Calibration
-from densenas.shrinking.options import options
-from densenas.shrinking.repair import repaired
+from densenas.graph.cost import Cost, count
+from densenas.graph.running import seeded
+from densenas.shrinking.calibration import Calibration, Data, model_inputs
+from densenas.shrinking.engine import Choice, Engine
+from densenas.shrinking.fidelity import Fidelity
+from densenas.shrinking.masking import unrepaired
+from densenas.shrinking.meters import Count, Latency, Meter
+from densenas.shrinking.recovery import Imitation, recover
 from densenas.shrinking.rule import Rule
-from densenas.shrinking.selection import Selection, smallest
-from densenas.shrinking.sensitivity import sensitivities
-from densenas.space.derived import extract
-from densenas.space.genotype import Genotype, States
+from densenas.shrinking.subject import Subject, Supernet, working_copy
+from densenas.shrinking.summary import LayerSummary, moves_text, pinned, pinned_text, summaries
+from densenas.space.derived import extract, genotype_of, mark
+from densenas.space.genotype import Genotype
+from densenas.space.junction import searched_junctions
 from densenas.space.wiring import Wiring
 from densenas.tasks.base import BaseTask
+from densenas.tasks.distillation import Distillation
+from densenas.text import amount
+from densenas.training.devices import pick_device
+from densenas.training.progress import Callback, Progress
+from densenas.training.settings import TrainSettings
 
-LATENCY_TRIES = 7
-LATENCY_SLACK = 0.04
-"""A network this little under a budget of latency is close enough."""
+FRONT_POINTS, SMALLEST_FRONT_SHARE = 10, 0.1
 
 
 @dataclass(frozen=True)
 class Derivation:
-    """A derived network, with its genotype and its cost beside the dense network's.
+    """A smaller network, with its genotype and its cost beside the original's. Print it.
 
     >>> import densenas
     >>> from densenas.search_spaces.asdcn import ASDCN
@@ -41,126 +53,298 @@ class Derivation:
     (2, 144)
     """
 
-    model: fx.GraphModule
-    genotype: Genotype
+    model: nn.Module = field(repr=False)
+    genotype: Genotype = field(repr=False)
     cost: Cost
     dense_cost: Cost
     rule: Rule
     timing: Timing | None = None
     """Measured under a budget of latency."""
+    fidelity: Fidelity | None = None
+    layers: tuple[LayerSummary, ...] = field(default=(), repr=False)
+    pinned: dict[str, str] = field(default_factory=dict, repr=False)
+    """Why a layer or another weight could not be narrowed, by its path."""
+
+    def __str__(self) -> str:
+        now, dense = self.cost, self.dense_cost
+        lines = []
+        for name, measure in (("Parameters", "params"), ("Multiply-adds", "multi_adds")):
+            after, before = getattr(now, measure), getattr(dense, measure)
+            share = after / max(before, 1)
+            lines.append(f"{name}: {amount(before)} to {amount(after)} ({share:.1%})")
+        if timing := self.timing:
+            times = f"{1000 * timing.dense_seconds:.3g} ms to {1000 * timing.seconds:.3g} ms"
+            lines.append(f"Latency: {times} ({timing.speed_up:.2f} times as fast)")
+        lines += [moves_text(self.layers), *([str(self.fidelity)] if self.fidelity else [])]
+        if reasons := pinned_text(self.pinned):
+            lines += ["Kept at their width:", *reasons]
+        return "\n".join(lines)
+
+    def _repr_svg_(self) -> str | None:
+        return densenas.plot(self)
 
 
-class Deriver:
-    """Derives any number of networks from one supernet, measuring it only once."""
+class Shrinker:
+    """Derives any number of networks from one model, and measures it only once.
 
-    def __init__(self, model: nn.Module, task: BaseTask, seed: int = 0) -> None:
-        self.task, self.seed = task, seed
-        self.wiring = Wiring(model, task.example())
-        self.dense_cost = self.wiring.cost(self.wiring.dense())
-        self._selections: dict[Measure, Selection] = {}
+    A supernet gives graph modules of plain layers, unless `keep_class`. Any other model gives
+    copies of its own class.
+    """
 
-    def derive(self, rule: Rule) -> Derivation:
-        """`rule` must be resolved."""
-        genotype, timing = self.choose(rule)
-        model = self.network(genotype, repair=rule.repair)
-        return Derivation(
-            model, genotype, self.wiring.cost(genotype), self.dense_cost, rule, timing
-        )
-
-    def choose(self, rule: Rule) -> tuple[Genotype, Timing | None]:
-        timing, shares = None, self.wiring.shares()
-        if rule.threshold is not None:
-            genotype = self.wiring.genotype(threshold_states(shares, rule.threshold))
-        elif rule.cost == "latency":
-            genotype, timing = self._within_latency(rule)
-        else:
-            limit = Budget.parse(rule.budget).limit(self.dense_cost[rule.measure])
-            genotype = self._within(limit, rule.measure)
-        return replace(genotype, shares=shares), timing
-
-    def network(self, genotype: Genotype, *, repair: bool) -> fx.GraphModule:
-        if repair and genotype != self.wiring.dense():
-            return extract(repaired(self.wiring, genotype, self._batches), genotype)
-        return extract(self.wiring.module, genotype)
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+        callbacks: Sequence[Callback] = (),
+        *,
+        keep_class: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+            raise DenseNASError(
+                f"Give a torch.nn.Module with parameters, not this {type(model).__name__}."
+            )
+        self.model, self.data, self.seed = model, data, seed
+        self.device, self.callbacks = pick_device(device), callbacks
+        self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
+        self._engines: dict[tuple[Any, ...], Engine] = {}
+        self._meters: dict[tuple[Any, ...], Meter] = {}
 
     @cached_property
-    def _batches(self) -> Calibration:
-        return Calibration(self.wiring.module, self.task, self.seed)
+    def example(self) -> Any:
+        """The input at which costs are counted: the task's, or else the first sample."""
+        if isinstance(self.data, BaseTask):
+            return self.data.example()
+        engine = next(iter(self._engines.values()), None) or self._engine(Rule())
+        return engine.calibration.few(1)
 
-    def _within(self, limit: float, measure: Measure) -> Genotype:
-        if limit >= self.dense_cost[measure]:
-            return self.wiring.dense()
-        if measure not in self._selections:
+    @cached_property
+    def dense_cost(self) -> Cost:
+        wiring = self.wiring
+        return count(extract(wiring.module, wiring.dense()) if wiring else self.model, self.example)
 
-            def cost(name: str, states: States) -> int:
-                return self.wiring.junction_cost(name, states)[measure]
+    def derive(self, rule: Rule, steps: int = 0) -> Derivation:
+        """`rule` must be resolved. `steps` of training follow."""
+        if rule.threshold is not None:
+            assert self.wiring is not None
+            shares = self.wiring.shares()
+            states = threshold_states(shares, rule.threshold)
+            return self._adopted(self.wiring.genotype(states, shares), rule)
+        with self._repeatable():
+            engine = self._engine(rule)
+            meter = self._meter(engine, rule)
+            choice = self._choice(engine, meter, rule)
+            return self._finished(engine, choice, rule, meter, steps)
 
-            found = {
-                name: options(self.wiring.junctions[name], sensitivity, partial(cost, name))
-                for name, sensitivity in sensitivities(self.wiring, self._batches)
-            }
-            self._selections[measure] = Selection(self.wiring, found, measure)
-        return self._selections[measure].within(math.floor(limit))
+    def adopt(self, genotype: Genotype, *, repair: bool = True) -> Derivation:
+        """The network of a genotype that no rule made, such as one that was edited by hand."""
+        if self.wiring is not None:
+            return self._adopted(self.wiring.checked(genotype), Rule(repair=repair))
+        model = extract(self.model, _after(genotype, genotype_of(self.model)))
+        cost = count(mark(model, genotype), self.example)
+        return Derivation(model, genotype, cost, self.dense_cost, Rule(repair=False))
 
-    def _within_latency(self, rule: Rule) -> tuple[Genotype, Timing]:
-        """Homes in on the budget of multiply-adds whose network measures just fast enough."""
-        budget, dense = Budget.parse(rule.budget), self.wiring.dense()
-        network = partial(self.network, repair=False)
-        watch = Stopwatch(network(dense), self.task.example(), rule.runtime, rule.input_size)
-
-        def excess(timing: Timing) -> float:
-            return timing.seconds / budget.limit(timing.dense_seconds) - 1
-
-        whole = watch.dense_timing()
-        if excess(whole) <= 0:
-            return dense, whole
-        best = smallest(self.wiring, "multi_adds")
-        timing = watch.time(network(best))
-        if excess(timing) > 0:
-            raise DenseNASError(
-                f"No genotype meets the {rule}. The smallest possible budget measures "
-                f"{timing.seconds * 1000:.3g}ms ({math.ceil(100 / timing.speed_up)}% of dense)."
+    def front(self, rule: Rule) -> Iterator[Derivation]:
+        """About ten sizes, from dense down. `rule` says what to count, and has no budget."""
+        with self._repeatable():
+            engine = self._engine(rule)
+            meter = self._meter(engine, rule)
+            least = max(
+                engine.smallest(meter, rule.moves).amount / meter.dense, SMALLEST_FRONT_SHARE
             )
-        low, high = self.wiring.cost(best).multi_adds, self.dense_cost.multi_adds
-        over = excess(whole)
-        for _ in range(LATENCY_TRIES):
-            under = excess(timing)
-            if under >= -LATENCY_SLACK:
-                break
-            step = (-LATENCY_SLACK / 2 - under) / (over - under)
-            middle = round(low + min(max(step, 0.2), 0.8) * (high - low))
-            candidate = self._within(middle, "multi_adds")
-            measured = watch.time(network(candidate))
-            if excess(measured) <= 0:
-                low, best, timing = middle, candidate, measured
-            else:
-                high, over = middle, excess(measured)
-        return best, timing
+            # Geometric steps: the small end is where quality changes.
+            shares = {
+                math.ceil(100 * least ** (n / (FRONT_POINTS - 1))) for n in range(FRONT_POINTS)
+            }
+            rules = [
+                rule.but(budget=f"{min(share, 100)}%") for share in sorted(shares, reverse=True)
+            ]
+            found = [
+                self._finished(engine, self._choice(engine, meter, own), own, meter)
+                for own in rules
+            ]
+        return iter(found)
+
+    def _choice(self, engine: Engine, meter: Meter, rule: Rule) -> Choice | None:
+        """None if the model is within the budget as it is."""
+        limit, least = meter.limit(rule.budget), None
+        if limit >= meter.dense:
+            return None
+        if engine.could_be_impossible(meter, limit, rule.moves):
+            least = engine.smallest(meter, rule.moves)
+        choice = (
+            engine.within(meter, limit, rule.moves) if not least or least.amount <= limit else least
+        )
+        choice = choice or least or engine.smallest(meter, rule.moves)
+        if choice.amount > limit:
+            reasons = pinned_text(pinned(choice.plan, engine.barred))
+            least_text = f"The smallest possible budget {meter.describe(choice.amount)}."
+            lines = [f"No network meets the {rule}. {least_text}"]
+            lines += ["These must keep their width:", *reasons] if reasons else []
+            raise DenseNASError("\n".join(lines))
+        return choice
+
+    def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
+        with self._repeatable():
+            engine = self._engine(rule)
+            assert isinstance(engine.subject, Supernet)
+            plan = engine.subject.plan_of(genotype)
+            return self._finished(engine, Choice(plan, genotype, math.nan), rule)
+
+    def _finished(
+        self,
+        engine: Engine,
+        choice: Choice | None,
+        rule: Rule,
+        meter: Meter | None = None,
+        steps: int = 0,
+    ) -> Derivation:
+        plan = choice.plan if choice else engine.dense
+        if choice is not None:
+            genotype = choice.genotype
+            fits = (
+                engine.repaired(plan) if rule.repair and plan != engine.dense else unrepaired(plan)
+            )
+            model = engine.subject.built(plan, genotype, fits)
+        elif self.wiring is not None:
+            genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
+            model = extract(self.wiring.module, genotype)
+        else:
+            genotype = genotype_of(self.model) or Genotype({})
+            model = mark(copy.deepcopy(self.model), genotype)
+        if steps:
+            recover(model, self._task(engine, steps), steps, self.seed, self.device, self.callbacks)
+        _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
+        timing = None
+        if isinstance(meter, Latency):
+            timing = Timing(choice.amount if choice else meter.dense, meter.dense)
+        on_tape = count(engine.network.model, engine.subject.inputs).multi_adds
+        scale = count(engine.network.model, self.example).multi_adds / max(on_tape, 1)
+        layers, reasons = summaries(plan, engine.barred, scale), pinned(plan, engine.barred)
+        cost = count(model, self.example)
+        return Derivation(
+            model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
+        )
+
+    def _task(self, engine: Engine, steps: int) -> BaseTask:
+        if isinstance(self.data, BaseTask) and not isinstance(self.data, Distillation):
+            return self.data
+        return Imitation(engine, steps)
+
+    def _engine(self, rule: Rule) -> Engine:
+        key = rule.protect, rule.samples
+        if key not in self._engines:
+            working = working_copy(self.model, self.device)
+            calibration = Calibration(
+                working, model_inputs(working, self.data, self.seed), rule.samples
+            )
+            where = calibration.few(2), self.device, rule.protect
+            subject = Supernet(self.wiring, *where) if self.wiring else Subject(self.model, *where)
+            calibration.model = subject.network.model
+            self._engines[key] = Engine(subject, calibration, self._report)
+        return self._engines[key]
+
+    def _meter(self, engine: Engine, rule: Rule) -> Meter:
+        key = engine, rule.cost, rule.runtime, rule.input_size
+        if key not in self._meters and rule.cost == "latency":
+            wiring = self.wiring
+            dense = working_copy(
+                extract(wiring.module, wiring.dense()) if wiring else self.model, self.device
+            )
+            watch = Stopwatch(dense, self.example, rule.runtime, rule.input_size)
+            self._meters[key] = Latency(engine.subject, watch)
+        elif key not in self._meters:
+            self._meters[key] = Count(
+                engine.subject, self.example, rule.measure, self.dense_cost[rule.measure]
+            )
+        return self._meters[key]
+
+    def _report(self, stage: str, step: int, steps: int) -> None:
+        for callback in self.callbacks:
+            callback(Progress(stage, step, steps))
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), seeded(self.seed, self.device):
+            yield
 
 
-def derive(model: nn.Module, task: BaseTask, *, seed: int = 0, **rule: Any) -> Derivation:
+def shrink(
+    model: nn.Module,
+    data: Data,
+    *,
+    budget: str | float,
+    steps: int = 0,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    callbacks: Sequence[Callback] = (),
+    **rule: Any,
+) -> Derivation:
+    """A smaller copy of any trained `model`, of the same class. `model` is left as it is.
+
+    Args:
+        data: a task, or any iterable of unlabelled batches. A dict is passed by keyword. A tuple
+            fills the required arguments of `forward`, and its other items are passed over.
+        budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
+        steps: of training afterwards, on the task's loss or else to match the original.
+        rule: `cost` (`params`, `multi-adds` or `latency`), `runtime`, `input_size`, `moves`,
+            `protect`, `samples` and `repair`, as in a configuration's `derive` group.
+
+    >>> import torch, densenas
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+    >>> small = densenas.shrink(model, torch.randn(8, 64, 4).unbind(), budget="50%")
+    >>> small.cost.params <= small.dense_cost.params / 2, small.fidelity.ruined
+    (True, False)
+    """
+    asked = Rule(budget=budget, **rule)
+    TrainSettings(steps=steps)
+    shrinker = Shrinker(model, data, seed, device, callbacks, keep_class=True)
+    return _warned(shrinker.derive(asked.resolved(None)[0], steps), [])
+
+
+def derive(
+    model: nn.Module,
+    task: Data,
+    *,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    callbacks: Sequence[Callback] = (),
+    **rule: Any,
+) -> Derivation:
     """A smaller network of plain layers from a searched supernet, or a trained and relaxed model.
 
     `model` is left as it is. Give `budget="33%"` or `threshold=0.1`. With neither the threshold
     is 0.1, unless a junction has ten or more sources: then the budget is 50%, with a warning.
 
     Args:
-        rule: the keys of a configuration's `derive` group: also `cost` and `repair`.
+        rule: the keys of a configuration's `derive` group, as for `shrink`.
 
     >>> import densenas
     >>> from densenas.search_spaces.asdcn import ASDCN
     >>> supernet = ASDCN(blocks=1, layers=3, channels=8, tail="subpixel")
     >>> task = densenas.SuperResolution()
-    >>> small = densenas.derive(supernet, task, budget="50%")
+    >>> small = densenas.derive(supernet, task, budget="50%", samples=32)
     >>> small.cost.params <= small.dense_cost.params / 2
     True
     """
-    asked = Rule(**rule)
-    deriver = Deriver(model, task, seed)
-    resolved, notes = asked.resolved(deriver.wiring)
-    found = deriver.derive(resolved)
+    asked, shrinker = Rule(**rule), Shrinker(model, task, seed, device, callbacks)
+    resolved, notes = asked.resolved(shrinker.wiring)
+    found = shrinker.derive(resolved)
     if asked != resolved and found.cost == found.dense_cost:
         notes.append('The default threshold cut nothing. Search first, or give budget="50%".')
+    return _warned(found, notes)
+
+
+def _after(genotype: Genotype, done: Genotype | None) -> Genotype:
+    """`genotype` without the steps that the model has been through."""
+    base = genotype.base
+    return replace(genotype, base=None if base is None or base == done else _after(base, done))
+
+
+def _warned(found: Derivation, notes: list[str]) -> Derivation:
+    if found.fidelity is not None and found.fidelity.ruined:
+        notes.append(str(found.fidelity))
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
     return found

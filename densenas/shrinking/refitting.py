@@ -1,115 +1,128 @@
-"""Refits one layer, from what it reads now to what it wrote before."""
+"""Fits one layer, from what it reads now to what the original wrote."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+import os
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
-from densenas.shrinking.features import MAX_FEATURES, Features
-from densenas.space.genotype import State
-from densenas.space.junction import PLAIN_LAYERS, Junction
+from densenas.graph.layer import Layer
+from densenas.shrinking.masking import Fit, kept_matrix
+from densenas.shrinking.measuring import Statistics
+from densenas.shrinking.moments import Moments, cholesky, gram, rough
+from densenas.shrinking.plan import Plan
+from densenas.shrinking.sampling import inverse_slope
 
-RECTIFIED_ROUNDS = 16
+ROUNDS, RECTIFIED_ROUNDS = int(os.environ.get("RNDS", 2)), int(os.environ.get("RELU", 4))
+"""Each fits what the last one left, which undoes some of the damping, and lets the blocks of a
+layer that is too wide for one covariance allow for each other."""
 
-Moments = dict[str, list[Tensor]]
-"""For each batch norm, a batch's mean and mean square by channel."""
+OVERSHOOT = float(os.environ.get("OVER", 1.8))
+"""Before a ReLU about half of the rows pull, so a longer step comes nearer. Below 2 is stable."""
+
+
+class Rows(NamedTuple):
+    features: Tensor
+    """(groups, rows, features)."""
+    weights: Tensor
+    targets: Tensor
+    """(rows, outputs), with the original's shortcut."""
+    wanted: Tensor
+    """The same, less the shortcut that this network has."""
 
 
 def refit(
-    module: nn.Module,
-    states: list[State],
-    inputs: Sequence[Any],
-    targets: Sequence[Tensor],
+    plan: Plan,
+    layer: Layer,
+    rows: Rows,
+    blocks: list[Tensor],
+    statistics: Statistics,
     *,
-    rectified: bool,
-) -> None:
-    """Zeroes what `states` cut, and fits the rest. A `rectified` layer feeds only a ReLU."""
-    layer: Any = module.layer if isinstance(module, Junction) else module
-    if type(layer) not in PLAIN_LAYERS or getattr(layer, "groups", 1) != 1:
-        return
-    read: Callable[[Any], Tensor] = nn.Identity()
-    if isinstance(module, Junction):
-        states, read = states or ["full"] * len(module.sources), module.gather
-        features = Features(layer, module.gated_weight(), module.widths, states)
-        if module.alpha is not None:
-            module.alpha.zero_()
-    else:
-        features = Features(layer, layer.weight, [layer.weight.shape[1]], ["full"])
-    layer.weight.copy_(features.as_weight(features.weight))
-    if features.size > MAX_FEATURES:
-        return
-    pairs = zip(inputs, targets, strict=True)
-    samples = (features.sample(read(x), y, len(inputs)) for x, y in pairs)
-    rows, wanted = (torch.cat(parts) for parts in zip(*samples, strict=True))
-    weight, bias = _correction(features, rows, wanted, RECTIFIED_ROUNDS if rectified else 0)
-    layer.weight += features.as_weight(weight)
-    if layer.bias is not None:
-        layer.bias += bias
+    quick: bool,
+) -> Fit:
+    """Least squares, damped towards the original weights. Takes `rows.features` for its own use."""
+    matrix, weights = kept_matrix(plan, layer).float(), rows.weights / rows.weights.sum()
+    kept = torch.from_numpy(plan.keep[layer.outputs]).to(matrix.device)
+    centred = layer.offset is not None
 
+    def grouped(values: Tensor) -> Tensor:
+        return values.view(len(values), layer.groups, -1).transpose(0, 1)
 
-def _correction(
-    features: Features, rows: Tensor, wanted: Tensor, rounds: int
-) -> tuple[Tensor, Tensor]:
-    """The change of weight and bias: least squares, then `rounds` that allow for a ReLU."""
-    present = nn.functional.linear(rows, features.weight, features.layer.bias)
-    mean = features.mean(rows)
-    rows -= mean
-    factor = torch.linalg.cholesky(features.damped(rows.T @ rows / len(rows)))
-
-    def fit(targets: Tensor) -> tuple[Tensor, Tensor]:
-        error = targets - present
-        cross = (error.T @ rows / len(rows)).cpu().double()
-        return torch.cholesky_solve(cross.T, factor).T.to(rows), features.mean(error)
-
-    weight, offset = fit(wanted)
-    silent, previous = wanted <= 0, None
+    error, parts = grouped(rows.wanted * kept), list[_Block]()
+    for indices in blocks:
+        whole = len(indices) == matrix.shape[2]
+        features = rows.features if whole else rows.features.index_select(2, indices)
+        moments = Moments(centred=centred)
+        moments.add(features, weights)
+        mean, covariance = moments.result()
+        parts.append(_Block(indices, rough(features.sub_(mean)), mean, cholesky(covariance)))
+        error -= parts[-1].features @ rough(matrix[..., indices]).mT
+    level = torch.zeros_like(error[:, :1])
+    room = None if quick else _room(layer, rows.targets)
+    rounds = 1 if quick else ROUNDS if room is None else RECTIFIED_ROUNDS
     for done in range(rounds):
-        # Where the ReLU gave zero, any output below zero is right. Momentum speeds this up.
-        output = nn.functional.linear(rows, weight, offset).add_(present)
-        ahead = output if previous is None else previous.lerp_(output, 1 + done / (done + 3))
-        weight, offset = fit(torch.where(silent, ahead.clamp_max(0), wanted))
-        previous = output
-    return weight, offset - weight @ mean
+        # `error` is what the output lacks, and `due` is the part of that which matters.
+        due = error.clone()
+        if done and room is not None:
+            # Where the ReLU gave zero, any output below zero is right.
+            signs, slack = grouped(room[0][None]), grouped(room[1])
+            due = torch.where(slack > 0, (due * signs + slack).clamp_max_(0) * signs, due)
+            due *= OVERSHOOT
+        shift = (weights @ due)[:, None] * centred
+        level += shift
+        error -= shift
+        due -= shift
+        for part in parts:
+            pull = rough(due * weights[:, None]).mT @ part.features
+            change = torch.cholesky_solve(pull.float().mT, part.factor)
+            matrix[..., part.indices] += change.mT
+            if done + 1 < rounds or part is not parts[-1]:
+                added = part.features @ rough(change)
+                error -= added
+                due -= added
+    matrix *= kept.view(layer.groups, -1, 1)
+    if layer.name in plan.ranks:
+        matrix = _through_bottleneck(matrix, parts, statistics, plan.ranks[layer.name])
+    offset = level - sum(part.mean @ matrix[..., part.indices].mT for part in parts)
+    like = layer.weight.constant
+    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like) if centred else None)
 
 
-@contextmanager
-def norm_inputs(layer: nn.Module | None) -> Iterator[Moments]:
-    """Notes what the batch norms in `layer` read meanwhile."""
-    seen: Moments = {}
-
-    def note(name: str, _: nn.Module, args: tuple[Tensor]) -> None:
-        rows = args[0].movedim(1, -1).flatten(0, -2).cpu().double()
-        seen.setdefault(name, []).append(torch.stack([rows.mean(0), rows.square().mean(0)]))
-
-    hooks = [
-        norm.register_forward_pre_hook(partial(note, name))
-        for name, norm in (layer.named_modules() if layer is not None else ())
-        if isinstance(norm, _BatchNorm) and norm.track_running_stats
-    ]
-    try:
-        yield seen
-    finally:
-        for hook in hooks:
-            hook.remove()
+class _Block(NamedTuple):
+    indices: Tensor
+    features: Tensor
+    """Less their mean."""
+    mean: Tensor
+    factor: Tensor
+    """The Cholesky factor of their damped covariance."""
 
 
-def renormalise(layer: nn.Module, before: Moments, run: Callable[[], object]) -> None:
-    """Moves each batch norm's statistics as its input has moved since `before`.
+def _room(layer: Layer, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Before a ReLU: the sign of each channel's slope, and how far each target is below zero."""
+    sequel = layer.sequel
+    if sequel is None or not sequel.is_rectified or layer.pooled:
+        return None
+    below = -torch.addcmul(sequel.intercept, targets, sequel.slope)
+    return sequel.slope.sign(), below.clamp_min_(0).mul_(inverse_slope(sequel.slope).abs())
 
-    Measuring the change, not the statistics, cancels the error of so few batches.
-    """
-    for name, moments in before.items():
-        with norm_inputs(layer) as after:
-            run()
-        norm: Any = layer.get_submodule(name)
-        (old_mean, old_square), (mean, square) = (
-            torch.stack(each).mean(0) for each in (moments, after[name])
-        )
-        ratio = (square - mean**2 + norm.eps) / (old_square - old_mean**2 + norm.eps)
-        bias = norm.running_mean.cpu() - old_mean
-        norm.running_mean.copy_(mean + bias * ratio.sqrt())
-        norm.running_var.mul_(ratio.to(norm.running_var))
+
+def _through_bottleneck(
+    matrix: Tensor, parts: list[_Block], statistics: Statistics, rank: int
+) -> Tensor:
+    """The matrix of that rank with the least loss: a projection of the outputs, weighted by G."""
+    whitened = torch.cat([matrix[..., part.indices] @ part.factor for part in parts], 2)
+    weighted = statistics.weighted(whitened)[0]
+    if len(weighted) <= weighted.shape[1]:
+        left = _top(gram(weighted.T[None])[0], rank)
+        right = torch.nn.functional.normalize(weighted.T @ left, dim=0, eps=1e-30)
+    else:
+        right = _top(gram(weighted[None])[0], rank)
+    # In whitened features, the bottleneck reads the directions `right`.
+    reads = torch.zeros(matrix.shape[2], right.shape[1], device=matrix.device)
+    for part, own in zip(parts, right.split([len(part.indices) for part in parts]), strict=True):
+        reads[part.indices] = torch.linalg.solve_triangular(part.factor[0].T, own, upper=True)
+    return (whitened @ right) @ reads.T
+
+
+def _top(square: Tensor, rank: int) -> Tensor:
+    return torch.linalg.eigh(square.cpu())[1][:, -rank:].to(square.device)

@@ -1,111 +1,107 @@
-"""Refits what a genotype keeps, so that the derived network works before any retraining.
+"""Refits every layer behind a change, so that a shrunk network works before any training.
 
-The dense and the thinned network run side by side, one node at a time. Each layer behind a cut is
-refitted by least squares from what it reads now to what it wrote before. So it makes up for the
-errors of the layers ahead of it too, which repairing each junction on its own would let grow.
+The chunks of samples run through the network in step, each in a greenlet. All wait at a layer
+until it is fitted from what it reads now to what the original wrote. So each layer also makes up
+for the errors of those ahead of it, and the whole takes one pass.
 """
 
-import copy
-import itertools
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import networkx as nx
 import torch
-from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from greenlet import greenlet
 
-from densenas.graph.running import mode
-from densenas.shrinking.calibration import Calibration
-from densenas.shrinking.refitting import norm_inputs, refit, renormalise
-from densenas.space.aliasing import private_layers
-from densenas.space.genotype import Genotype
-from densenas.space.wiring import Wiring
-
-MEMORY = 2**30
-"""Bytes of activations held at once. Large batches make it use fewer of them."""
+from densenas.graph.layer import Layer
+from densenas.shrinking.masking import Fits, Masked, Reading, unrepaired
+from densenas.shrinking.measuring import Statistics, Targets
+from densenas.shrinking.plan import Plan
+from densenas.shrinking.refitting import Rows, refit
+from densenas.shrinking.sampling import Quotas
 
 
 @torch.no_grad()
-def repaired(wiring: Wiring, genotype: Genotype, batches: Calibration) -> fx.GraphModule:
-    """A copy of the supernet, with weights from which to extract `genotype`."""
-    thinned = Wiring(copy.deepcopy(wiring.module))
-    changed = [
-        thinned.nodes[name]
-        for name, states in genotype.junctions.items()
-        if set(states.values()) != {"full"}
-    ]
-    behind = itertools.chain.from_iterable(nx.bfs_layers(thinned.flow, changed))
-    affected = set(behind) & thinned.alive(genotype.junctions)
-    refittable = affected & _free_to_change(thinned)
-    with mode(wiring.module, training=False), mode(thinned.module, training=False):
-        inputs = _inputs_that_fit(wiring.module, batches)
-        before, after = _Lockstep(wiring.module, inputs), _Lockstep(thinned.module, inputs)
-        nodes = zip(wiring.module.graph.nodes, thinned.module.graph.nodes, strict=True)
-        for dense_node, node in nodes:
-            with norm_inputs(wiring.layer(dense_node) if node in refittable else None) as moments:
-                targets = before.run(dense_node)
-            if node in refittable:
-                layer = thinned.module.get_submodule(node.target)
-                renormalise(layer, moments, partial(after.rehearse, node))
-                states = list(genotype.junctions.get(node.target, {}).values())
-                rectified = _feeds_only_a_relu(node, thinned)
-                refit(layer, states, after.first_arguments(node), targets, rectified=rectified)
-            after.run(node)
-    return thinned.module
+def repair(
+    plan: Plan,
+    chunks: Sequence[Callable[[], Any]],
+    quotas: Quotas,
+    targets: Targets,
+    statistics: dict[Layer, Statistics],
+    progress: Callable[[int, int], None],
+    *,
+    quick: bool = False,
+) -> Fits:
+    due = [layer for layer in _behind_a_change(plan) if layer in statistics and not layer.is_fixed]
+    plain = plan.copy()
+    plain.ranks = {}
+    fits = unrepaired(plain)
+    calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
+    stops = {(layer, use): stop for stop, (_, layer, use) in enumerate(calls)}
+    runs: list[_Waiting] = []
+    gathered: dict[Layer, list[Rows]] = {layer: [] for layer in due}
+    try:
+        for (layer, use), stop in stops.items():
+            progress(stop, len(stops))
+            for chunk in chunks[len(runs) : quotas.chunks[layer]]:
+                runs.append(_Waiting(plan, fits, stops, chunk))
+            for number, run in enumerate(runs):
+                reading, target = run.go_to(stop), targets.get((layer, use, number))
+                if reading is not None and target is not None:
+                    sample, values = target.sample, target.values()
+                    wanted = values - sample.shortcut(reading)
+                    gathered[layer].append(
+                        Rows(sample.features(reading), sample.weights, values, wanted)
+                    )
+            # A layer that runs several times is fitted to its first call, and then to all.
+            is_last = use == len(layer.calls) - 1
+            if gathered[layer] and (use == 0 or is_last):
+                rows = _joined(gathered.pop(layer) if is_last else gathered[layer])
+                blocks = quotas.blocks(layer, plan.features(layer))
+                fits[layer.name] = refit(plan, layer, rows, blocks, statistics[layer], quick=quick)
+        progress(len(stops), len(stops))
+    finally:
+        for run in runs:
+            run.close()
+    return fits
 
 
-class _Lockstep:
-    """Runs a graph on several batches, one node at a time."""
-
-    def __init__(self, module: fx.GraphModule, inputs: list[tuple[Any, ...]]) -> None:
-        self.runs = [fx.Interpreter(module) for _ in inputs]
-        for run, arguments in zip(self.runs, inputs, strict=True):
-            own = tree_map_only(Tensor, Tensor.clone, arguments)
-            run.args_iter = iter(module.graph.process_inputs(*own))
-
-    def first_arguments(self, node: fx.Node) -> list[Any]:
-        pairs = [run.fetch_args_kwargs_from_env(node) for run in self.runs]
-        return [next(iter([*args, *kwargs.values()]), None) for args, kwargs in pairs]
-
-    def rehearse(self, node: fx.Node) -> None:
-        """Runs a layer on copies, since it may work in place."""
-        for run in self.runs:
-            args, kwargs = tree_map_only(Tensor, Tensor.clone, run.fetch_args_kwargs_from_env(node))
-            run.call_module(node.target, args, kwargs)
-
-    def run(self, node: fx.Node) -> list[Any]:
-        for run in self.runs:
-            run.env[node] = run.run_node(node)
-            for spent in run.user_to_last_uses.get(node, []):
-                del run.env[spent]
-        return [run.env[node] for run in self.runs]
+def _joined(each: list[Rows]) -> Rows:
+    features, *others = zip(*each, strict=True)
+    return Rows(torch.cat(features, 1), *map(torch.cat, others))
 
 
-def _free_to_change(wiring: Wiring) -> set[fx.Node]:
-    """Not layers that are used twice, nor those that the user froze while training others."""
-    all_frozen = not any(p.requires_grad for p in wiring.module.parameters() if p.ndim > 1)
-    return set(wiring.nodes.values()) | {
-        node
-        for node, layer in private_layers(wiring.module).items()
-        if all_frozen or all(parameter.requires_grad for parameter in layer.parameters())
-    }
+def _behind_a_change(plan: Plan) -> list[Layer]:
+    changed: dict[str, Layer] = {}
+    for layer in plan.live_layers():
+        is_cut = layer.name in plan.ranks or not plan.features(layer).all()
+        if is_cut or not changed.keys().isdisjoint(plan.feeds(layer)):
+            changed[layer.name] = layer
+    return list(changed.values())
 
 
-def _inputs_that_fit(module: fx.GraphModule, batches: Calibration) -> list[tuple[Any, ...]]:
-    inputs = map(batches.inputs, batches)
-    first = next(inputs)
-    trial, peak = _Lockstep(module, [first]), 1
-    for node in module.graph.nodes:
-        trial.run(node)
-        held = tree_leaves(list(trial.runs[0].env.values()))
-        peak = max(peak, sum(value.nbytes for value in held if isinstance(value, Tensor)))
-    return [first, *itertools.islice(inputs, max(0, MEMORY // (2 * peak) - 1))]
+class _Waiting(Masked):
+    """A run that stops before each call that is to be refitted."""
 
+    def __init__(
+        self, plan: Plan, fits: Fits, stops: dict[tuple[Layer, int], int], chunk: Callable[[], Any]
+    ) -> None:
+        super().__init__(plan, fits)
+        self._stops, self._wanted, self._at = stops, 0, -1
+        self._reading: Reading | None = None
+        self._greenlet = greenlet(lambda: self.run(chunk()))
 
-def _feeds_only_a_relu(node: fx.Node, wiring: Wiring) -> bool:
-    def is_relu(user: fx.Node) -> bool:
-        name = getattr(user.target, "__name__", user.target)
-        return name in ("relu", "relu_") or type(wiring.layer(user)) is nn.ReLU
+    def go_to(self, stop: int) -> Reading | None:
+        """None if this chunk takes a path that does not make that call."""
+        if self._at < stop and not self._greenlet.dead:
+            self._wanted, self._reading = stop, None
+            self._greenlet.switch()
+        return self._reading if self._at == stop else None
 
-    return len(node.users) == 1 and all(map(is_relu, node.users))
+    def before(self, reading: Reading) -> None:
+        stop = self._stops.get((reading.layer, reading.use), -1)
+        if stop >= self._wanted:
+            self._at, self._reading = stop, reading
+            self._greenlet.parent.switch()  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        self._reading = None
+        self._greenlet.throw()

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from densenas.darts.threshold import DEFAULT_THRESHOLD
+from densenas.digests import text_digest
 from densenas.errors import DenseNASError
 from densenas.graph.cost import Measure
 from densenas.settings import Settings
 from densenas.shrinking.budget import Budget
-from densenas.shrinking.selection import smallest
+from densenas.shrinking.plan import MOVES, Move
 from densenas.space.wiring import Wiring
 
 CROWDED = 10
@@ -29,6 +30,24 @@ class Rule(Settings):
     input_size: str | None = None
     """The input at which latency is measured, such as `640x360` for width and height."""
     repair: bool = True
+    moves: Annotated[tuple[Move, ...], Field(min_length=1)] = MOVES
+    """What a budget may do."""
+    protect: tuple[str, ...] = ()
+    """The paths of modules that a budget must leave as they are. `*` and `?` are wildcards."""
+    samples: Annotated[int, Field(ge=1, le=10**7)] = 512
+    """The most samples on which to measure, repair and judge."""
+
+    @field_validator("moves", "protect", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return (
+            [part.strip() for part in value.split(",") if part] if isinstance(value, str) else value
+        )
+
+    @field_validator("moves")
+    @classmethod
+    def _in_order(cls, value: tuple[Move, ...]) -> tuple[Move, ...]:
+        return tuple(move for move in MOVES if move in value)
 
     @field_validator("budget", mode="before")
     @classmethod
@@ -53,6 +72,8 @@ class Rule(Settings):
             raise ValueError("give a threshold or a budget, not both.")
         if self.threshold is not None and self.cost != "params":
             raise ValueError("a cost goes with a budget, not with a threshold.")
+        if self.threshold is not None and (self.moves != MOVES or self.protect):
+            raise ValueError("moves and protect go with a budget, not with a threshold.")
         if self.cost != "latency" and (self.runtime != "torch" or self.input_size):
             raise ValueError("a runtime and an input size go with the cost 'latency'.")
         unit = self.budget and Budget.parse(self.budget).unit
@@ -64,8 +85,12 @@ class Rule(Settings):
 
     @property
     def measure(self) -> Measure:
-        """What the choice counts. Multiply-adds steer it toward a measured latency too."""
+        """The count that goes with the cost. For latency that is multiply-adds."""
         return "params" if self.cost == "params" else "multi_adds"
+
+    @property
+    def cost_name(self) -> str:
+        return "parameters" if self.cost == "params" else self.cost
 
     @property
     def name(self) -> str:
@@ -75,47 +100,39 @@ class Rule(Settings):
             parts = ["budget", self.budget.replace("%", "pct"), self.cost.removesuffix("params")]
         if self.cost == "latency":
             parts += [self.runtime, self.input_size or ""]
+        if others := self.model_dump(
+            include={"moves", "protect", "samples"}, exclude_defaults=True
+        ):
+            parts.append(text_digest([repr(others)])[:8])
         return "-".join(filter(None, [*parts, "" if self.repair else "unrepaired"]))
 
     def __str__(self) -> str:
         if self.budget is None:
             return f"threshold {self.threshold:g}" if self.threshold is not None else "default"
-        return f"budget {self.budget} of {'parameters' if self.cost == 'params' else self.cost}"
+        return f"budget {self.budget} of {self.cost_name}"
 
-    def resolved(self, wiring: Wiring, usual_budget: str | None = None) -> tuple[Self, list[str]]:
-        """This rule with a threshold or a possible budget, and what to tell the user of it."""
-        if self.threshold is not None or self.budget is not None:
-            self.refuse_impossible(wiring)
-            return self, []
-        widest = max(len(junction.sources) for junction in wiring.junctions.values())
-        budget = CROWDED_BUDGET if widest >= CROWDED else usual_budget
-        if budget is None and self.cost != "params":
-            raise DenseNASError(f"The cost '{self.cost}' needs a budget, such as 50%.")
-        if budget is None:
-            return self.but(threshold=DEFAULT_THRESHOLD), []
-        rule, notes = self.but(budget=budget), []
-        if widest >= CROWDED:
-            notes.append(
-                f"A junction has {widest} sources, too many for the threshold rule, so the budget "
-                f"is {budget}. Give a budget or a threshold to choose otherwise."
-            )
-        try:
-            rule.refuse_impossible(wiring)
-        except DenseNASError:
-            if self.cost != "params":
-                raise
-            note = f"This network cannot go down to the default budget of {budget}, so the "
-            return self.but(threshold=DEFAULT_THRESHOLD), [f"{note}threshold rule is used."]
-        return rule, notes
+    def resolved(
+        self, wiring: Wiring | None, usual_budget: str | None = None
+    ) -> tuple[Self, list[str]]:
+        """This rule with a threshold or a budget, and what to tell the user of it.
 
-    def refuse_impossible(self, wiring: Wiring) -> None:
-        """Refuses a budget of parameters or multiply-adds that no genotype meets."""
-        if self.budget is None or self.cost == "latency":
-            return
-        dense = wiring.cost(wiring.dense())[self.measure]
-        least = wiring.cost(smallest(wiring, self.measure))[self.measure]
-        if least > Budget.parse(self.budget).limit(dense):
+        `wiring` is None for a network with no junctions.
+        """
+        if wiring is None and self.threshold is not None:
             raise DenseNASError(
-                f"No genotype meets the {self}. The smallest possible budget is {least} "
-                f"({math.ceil(1000 * least / dense) / 10:g}% of the dense network's {dense})."
+                "A threshold needs a searched supernet. Give a budget, such as 50%."
             )
+        if self.threshold is not None or self.budget is not None:
+            return self, []
+        widest = max(len(own.sources) for own in wiring.junctions.values()) if wiring else 0
+        if widest >= CROWDED:
+            note = (
+                f"A junction has {widest} sources, too many for the threshold rule, so the budget "
+                f"is {CROWDED_BUDGET}. Give a budget or a threshold to choose otherwise."
+            )
+            return self.but(budget=CROWDED_BUDGET), [note]
+        if usual_budget is not None:
+            return self.but(budget=usual_budget), []
+        if wiring is None or self.cost != "params":
+            raise DenseNASError(f"Give a budget of {self.cost_name}, such as 50%.")
+        return self.but(threshold=DEFAULT_THRESHOLD), []

@@ -1,111 +1,129 @@
-"""Measures, for each junction, what it reads and how much the loss cares about what it writes."""
+"""What it costs the loss to take features from a layer (Hassibi and Stork, 1993).
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+Removing the features S and refitting the rest adds tr(G · W_S · ((A⁻¹)_SS)⁻¹ · W_Sᵀ).
+"""
 
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
 import torch
-from torch import Tensor, fx
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from densenas.graph.running import mode, seeded
-from densenas.shrinking.calibration import Calibration
-from densenas.shrinking.features import Features
-from densenas.space.genotype import State
-from densenas.space.junction import Junction
-from densenas.space.wiring import Wiring
-from densenas.training.stepper import gradients
-
-MEMORY = 2**29
-"""Bytes of covariances held at once. A larger network takes several passes."""
-
-JITTER = 1e-3
-"""Noise on the output. Without it a perfect fit, as at the start of a distillation, has no
-gradient, and every connection would look useless."""
+from densenas.shrinking.measuring import Statistics
+from densenas.shrinking.moments import cholesky, gram
 
 
-@dataclass(frozen=True)
 class Sensitivity:
-    """Removing features S costs the loss tr(G · W_S · ((A⁻¹)_SS)⁻¹ · W_Sᵀ), after repair."""
+    """What is known of a layer before any move. Choosers share it."""
 
-    features: Features
-    covariance: Tensor
-    """A: that of the features."""
-    curvature: Tensor
-    """G: the second moment of the loss's gradient at the output, summed over positions."""
+    def __init__(self, statistics: Statistics) -> None:
+        self.statistics = statistics
+        self.weights, self.inverses = list[Tensor](), list[Tensor]()
+        self.indices, self._whitened = list[np.ndarray](), list[Tensor]()
+        self.energy = 0.0
+        """The loss of reading nothing."""
+        while statistics.blocks:  # so that each covariance is freed as its inverse is made
+            indices, covariance = statistics.blocks.pop(0)
+            weight, factor = (
+                statistics.weighted(statistics.matrix[..., indices]),
+                cholesky(covariance),
+            )
+            self._whitened.append(weight @ factor)
+            self.energy += float(self._whitened[-1].square().sum())
+            self.weights.append(weight.mT.contiguous())
+            self.inverses.append(torch.cholesky_inverse(factor))
+            self.indices.append(indices.cpu().numpy())
 
-
-def sensitivities(wiring: Wiring, batches: Calibration) -> Iterator[tuple[str, Sensitivity]]:
-    group: dict[str, Features] = {}
-    for name, junction in wiring.junctions.items():
-        full: list[State] = ["full"] * len(junction.sources)
-        features = Features(junction.layer, junction.gated_weight(), junction.widths, full)
-        if group and 4 * sum(f.size**2 for f in [*group.values(), features]) > MEMORY:
-            yield from _measure(wiring, group, batches)
-            group = {}
-        group[name] = features
-    yield from _measure(wiring, group, batches)
-
-
-def _measure(
-    wiring: Wiring, group: dict[str, Features], batches: Calibration
-) -> Iterator[tuple[str, Sensitivity]]:
-    covariances = {name: _Covariance(features) for name, features in group.items()}
-    curvatures: dict[str, Any] = dict.fromkeys(group, 0)
-    probes: dict[str, Tensor] = {}
-
-    class Probing(fx.Interpreter):
-        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-            output = super().call_module(target, args, kwargs)
-            if target not in group:
-                return output
-            junction = self.fetch_attr(target)
-            assert isinstance(junction, Junction)
-            with torch.no_grad():
-                inputs = junction.gather(*args, **kwargs)
-                covariances[target].add(group[target].sample(inputs, output, len(batches))[0])
-            # A zero that is added gets the output's gradient, whatever later works in place.
-            probes[target] = output.new_zeros(()).expand_as(output).requires_grad_()
-            return output + probes[target]
-
-    device = next(wiring.module.parameters()).device
-    with mode(wiring.module, training=False), seeded(batches.seed, device), torch.enable_grad():
-        for batch in batches:
-            output = Probing(wiring.module).run(*batches.inputs(batch))
-            loss = batches.task.loss(tree_map_only(Tensor, _jittered, output), batch)
-            for name, gradient in zip(probes, gradients(loss, list(probes.values())), strict=True):
-                rows = group[name].output_rows(gradient).cpu().double()
-                curvatures[name] += rows.T @ rows
-    for name, features in group.items():
-        yield name, Sensitivity(features, covariances.pop(name).result(), curvatures[name])
+    @cached_property
+    def tails(self) -> np.ndarray:
+        """The loss of a bottleneck, by its rank from 0."""
+        whitened = torch.cat(self._whitened, 2)
+        self._whitened = []
+        square = gram(whitened if whitened.shape[1] > whitened.shape[2] else whitened.mT)[0]
+        values = torch.linalg.eigvalsh(square.cpu()).clamp_min(0).double().numpy()
+        return np.append(values.cumsum()[::-1], 0)
 
 
-class _Covariance:
-    def __init__(self, features: Features) -> None:
-        self.features = features
-        self._count = 0
-        self._shift: Tensor | None = None
-        self._sum: Any = 0
-        self._products: Any = 0
+class Surgeon:
+    """Follows a layer as features leave it. A set of features is an array of their indices."""
 
-    def add(self, rows: Tensor) -> None:
-        if self._shift is None:  # sums near zero keep their digits
-            self._shift = self.features.mean(rows)
-        rows = rows - self._shift
-        self._count += len(rows)
-        self._sum += self.features.mean(rows) * len(rows)
-        self._products += rows.T @ rows
+    def __init__(self, sensitivity: Sensitivity) -> None:
+        self.sensitivity, self.energy = sensitivity, sensitivity.energy
+        self._weights, self._inverses = list(sensitivity.weights), list(sensitivity.inverses)
+        self._is_own = [False] * len(self._weights)
+        self._places = []
+        """For each block, where each feature is in it, or −1. The last entry stands for none."""
+        for indices in sensitivity.indices:
+            places = np.full(sensitivity.statistics.matrix.shape[2] + 1, -1)
+            places[indices] = np.arange(len(indices))
+            self._places.append(places)
 
-    def result(self) -> Tensor:
-        mean = self._sum / self._count
-        return self.features.damped((self._products / self._count).addr_(mean, mean, alpha=-1))
+    def losses(self, sets: np.ndarray) -> np.ndarray:
+        """For each row of `sets`, which is padded with −1."""
+        losses = np.zeros(len(sets))
+        for weight, inverse, places in zip(
+            self._weights, self._inverses, self._places, strict=True
+        ):
+            at = -np.sort(-places[sets], 1)
+            used = np.flatnonzero(at[:, 0] >= 0)
+            if not len(used):
+                continue
+            index = torch.from_numpy(at[used, : (at >= 0).sum(1).max()]).to(weight.device)
+            real = index >= 0
+            corner = inverse[:, index[:, :, None], index[:, None]] * (
+                real[:, :, None] & real[:, None]
+            )
+            corner.diagonal(dim1=2, dim2=3).add_(~real)
+            rows = weight[:, index] * real[..., None]
+            if index.shape[1] == 1:
+                each = rows.square().sum(3)[..., 0] / corner[..., 0, 0].clamp_min(1e-30)
+            else:
+                solved = torch.linalg.solve_triangular(cholesky(corner), rows, upper=False)
+                each = solved.square().sum((2, 3))
+            losses[used] += each.sum(0).cpu().numpy()
+        return losses
+
+    def overlaps(self, features: np.ndarray) -> np.ndarray:
+        """The squared partial correlation of each pair: how much of one only the other explains."""
+        overlaps = np.zeros((len(features), len(features)))
+        for inverse, places in zip(self._inverses, self._places, strict=True):
+            inside = np.flatnonzero(places[features] >= 0)
+            index = torch.from_numpy(places[features[inside]]).to(inverse.device)
+            corner = inverse[:, index[:, None], index].double()
+            scales = corner.diagonal(dim1=1, dim2=2).clamp_min(1e-300).rsqrt()
+            shares = (corner * scales[:, None] * scales[..., None]).square().mean(0)
+            overlaps[np.ix_(inside, inside)] = shares.cpu().numpy()
+        return overlaps
+
+    def keep(self, features: np.ndarray) -> bool:
+        """Removes what the mask `features` leaves out. False if that had all gone before."""
+        going, changed = np.flatnonzero(~features), False
+        for block, places in enumerate(self._places):
+            at = places[going]
+            if not (at >= 0).any():
+                continue
+            places[going], changed = -1, True
+            if not self._is_own[block]:
+                self._weights[block], self._inverses[block] = (
+                    self._weights[block].clone(),
+                    self._inverses[block].clone(),
+                )
+                self._is_own[block] = True
+            weight, inverse = self._weights[block], self._inverses[block]
+            index = torch.from_numpy(at[at >= 0]).to(weight.device)
+            rows = inverse[:, index]
+            factor = cholesky(rows[:, :, index])
+            rows = torch.linalg.solve_triangular(factor, rows, upper=False)
+            lost = torch.linalg.solve_triangular(factor, weight[:, index], upper=False)
+            weight.baddbmm_(rows.mT, lost, alpha=-1)
+            inverse.baddbmm_(rows.mT, rows, alpha=-1)
+            self.energy = max(0.0, self.energy - float(lost.square().sum()))
+        return changed
 
 
-def _jittered(output: Tensor) -> Tensor:
-    if not output.is_floating_point():
-        return output
-    output = output.contiguous()
-    size = output.detach()
-    noisy = output + JITTER * size.abs().mean() * torch.randn_like(output)
-    # Probabilities must stay probabilities.
-    return noisy - (noisy - noisy.clamp(size.min(), size.max())).detach()
+def padded(sets: Sequence[np.ndarray]) -> np.ndarray:
+    table = np.full((len(sets), max(1, *map(len, sets))), -1)
+    for row, own in zip(table, sets, strict=True):
+        row[: len(own)] = own
+    return table

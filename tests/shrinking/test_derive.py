@@ -1,24 +1,22 @@
+"""`derive` on supernets: the threshold rule, and budgets through the same engine as `shrink`."""
+
 import copy
 import itertools
-import random
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from torch import nn
+from torch import fx, nn
 
 import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy import latency
 from densenas.search_spaces.crdn import CascadeSpace
-from densenas.shrinking import features, repair, sensitivity
-from densenas.shrinking.calibration import Calibration
-from densenas.shrinking.derivation import Deriver
-from densenas.shrinking.options import Option, options
+from densenas.shrinking import moments, timings
+from densenas.shrinking.derivation import Shrinker
 from densenas.shrinking.rule import Rule
-from densenas.shrinking.selection import Selection, smallest
-from densenas.space.wiring import Wiring
+from densenas.shrinking.sensitivity import Surgeon
+from densenas.space.derived import untrained
 
 from toys import (
     Tabular,
@@ -52,22 +50,29 @@ def test_the_threshold_rule_is_the_papers():
 
 
 @pytest.mark.parametrize("cost", ["params", "multi-adds"])
-def test_a_budget_is_used_and_never_exceeded(trained, cost):
-    deriver = Deriver(*trained)
-    for share in (30, 45, 70, 100):
-        rule = Rule(budget=f"{share}%", cost=cost, repair=False)
-        found = deriver.derive(rule)
+def test_a_budget_is_used_and_never_exceeded(trained, cost, tmp_path):
+    shrinker = Shrinker(*trained, device="cpu")
+    for share in (20, 45, 70, 100):
+        rule = Rule(budget=f"{share}%", cost=cost)
+        found = shrinker.derive(rule)
+        assert isinstance(found.model, fx.GraphModule)
         assert parameter_count(found.model) == found.cost.params
-        used = 100 * found.cost[rule.measure] / found.dense_cost[rule.measure]
-        assert share - 7 < used <= share
+        assert share - 3 < 100 * found.cost[rule.measure] / found.dense_cost[rule.measure] <= share
+        found.genotype.save(tmp_path / "genotype.json")
+        again = untrained(
+            small_asdcn(blocks=2, channels=6), densenas.Genotype.load(tmp_path / "genotype.json")
+        )
+        again.load_state_dict(found.model.state_dict())
+        assert distance(again, found.model, trained[1]) == 0
+        assert shrinker.adopt(found.genotype).cost == found.cost
 
 
 def test_an_impossible_budget_is_refused_with_the_smallest(trained):
     # Head, tail and fusions, and one pointwise connection for each of six layers.
     least = 168 + 660 + 78 + 2 * 150 + 6 * 42
     with pytest.raises(densenas.DenseNASError, match=f"smallest possible budget is {least} "):
-        densenas.derive(*trained, budget=least - 1)
-    assert densenas.derive(*trained, budget=least).cost.params == least
+        densenas.derive(*trained, budget=least - 1, moves="connection")
+    assert densenas.derive(*trained, budget=least, moves="connection").cost.params == least
 
 
 def test_deriving_leaves_the_supernet_alone(trained):
@@ -97,11 +102,10 @@ class Mix(nn.Module):
 
 
 def regression(model, size, make=lambda x: x):
-    data = [make(x) for x in torch.randn(12, 16, 6, *size)]
+    data = [make(x) for x in torch.randn(12, 32, 6, *size)]
     return densenas.Distillation(model, data, data)
 
 
-@pytest.mark.parametrize("widest", [6000, 20], ids=["exact", "projected"])
 @pytest.mark.parametrize(
     ("layer", "size"),
     [
@@ -112,86 +116,74 @@ def regression(model, size, make=lambda x: x):
     ],
     ids=["1-D", "2-D", "3-D", "linear"],
 )
-def test_a_source_that_copies_another_is_cut_for_free(monkeypatch, layer, size, widest):
-    monkeypatch.setattr(features, "MAX_COLUMNS", widest)
+def test_a_source_that_copies_another_is_cut_for_free(layer, size):
     model = Mix(layer())
     weight = model.mix.layer.weight.data
     weight[:, 4:] = 0.8 * weight[:, :2]
     task = regression(model, size, lambda x: torch.cat([x[:, :4], 2 * x[:, :2]], 1))
-    budget = parameter_count(model) - 3 - weight.numel() // 3
-    found = densenas.derive(model, task, budget=budget)
+    found = densenas.derive(model, task, budget=parameter_count(model) - 3 - weight.numel() // 3)
     assert found.genotype.junctions["mix"]["b"] == "full"
     assert found.genotype.count("cut") == 1
     assert densenas.validate(found.model, task)["error"] < 0.02
 
 
 def test_predicted_losses_are_those_of_least_squares(monkeypatch):
-    monkeypatch.setattr(features, "DAMPING", 0)
-    model = Mix(nn.Linear(6, 3)).double()
-    mixing = torch.randn(6, 6).double()
-    task = regression(model, (), lambda x: x.double() @ mixing + 1)
-    wiring, batches = Wiring(model), Calibration(model, task, 0)
-    ((name, measured),) = sensitivity.sensitivities(wiring, batches)
-    x = torch.cat(list(batches))
-    y = model(x).detach()
-    for option in options(model.mix, measured, lambda s: wiring.junction_cost(name, s).params):
-        kept = torch.tensor([s != "cut" for s in option.states.values()]).repeat_interleave(2)
+    monkeypatch.setattr(moments, "DAMPING", 0)
+    monkeypatch.setattr(moments, "SCARCITY", 0)
+    monkeypatch.setattr("densenas.shrinking.sampling.TEMPER", 0)
+    model, mixing = Mix(nn.Linear(6, 3)), torch.eye(6) + torch.randn(6, 6) / 4
+    engine = Shrinker(model, regression(model, (), lambda x: x @ mixing + 1), device="cpu")._engine(
+        Rule()
+    )
+    ((layer, sensitivity),) = engine.sensitivities.items()
+    x = torch.cat([chunk[0] for chunk in engine.fitted]).double()
+    y, root = x @ layer.weight.constant.double().T, sensitivity.statistics.root[0].double()
+
+    def least_squares(kept):
         design = torch.cat([x[:, kept], torch.ones(len(x), 1)], 1)
         error = y - design @ torch.linalg.lstsq(design, y).solution
-        expected = (error @ measured.curvature * error).sum() / len(x)
-        assert option.loss == pytest.approx(expected.item(), rel=1e-5, abs=1e-25)
+        return float((error @ root).square().sum()) / len(x)
+
+    surgeon = Surgeon(sensitivity)
+    assert surgeon.losses(np.array([[0, 1], [4, -1]])) == pytest.approx(
+        [least_squares([2, 3, 4, 5]), least_squares([0, 1, 2, 3, 5])], rel=1e-3
+    )
+    surgeon.keep(np.arange(6) != 4)
+    more = least_squares([2, 3, 5]) - least_squares([0, 1, 2, 3, 5])
+    assert surgeon.losses(np.array([[0, 1]])) == pytest.approx([more], rel=1e-3)
 
 
-def test_little_memory_gives_the_same_genotype(trained, monkeypatch):
-    roomy = densenas.derive(*trained, budget="50%").genotype
-    monkeypatch.setattr(sensitivity, "MEMORY", 1)
-    monkeypatch.setattr(repair, "MEMORY", 1)
-    assert densenas.derive(*trained, budget="50%").genotype == roomy
+def test_a_block_that_nothing_reads_falls_away():
+    model = CascadeSpace(blocks=1, units=2, layers=2, channels=4, growth=4)
+    model.cascade.crsdb1.link2.layer.weight.data[:, 8:] = 0
+    block = parameter_count(model.cascade.crsdb1.rsdb2)
+    found = densenas.derive(
+        model, upscaling_task(), budget=parameter_count(model) - block, moves="connection"
+    )
+    assert not any("rsdb2" in name for name in found.model.state_dict())
+    assert found.fidelity.error < 1e-2
 
 
-@given(st.integers(0, 1000), st.floats(0, 1))
-def test_the_choice_is_the_best_of_all_when_layers_fall_away(seed, share):
-    wiring = Wiring(CascadeSpace(blocks=1, units=2, layers=1, channels=4, growth=2))
-    rng, offered = random.Random(seed), {}
-    for name, junction in wiring.junctions.items():
-        rows = list(itertools.product(["full", "cut"], repeat=len(junction.sources)))[:-1]
-        offered[name] = [
-            Option(dict(zip(junction.sources, row, strict=True)), row.count("cut") + rng.random())
-            for row in rows
-        ]
-
-    def loss(genotype):
-        states = genotype.junctions
-        return sum(o.loss for name in offered for o in offered[name] if o.states == states[name])
-
-    everything = [
-        wiring.genotype({name: o.states for name, o in zip(offered, choice, strict=True)})
-        for choice in itertools.product(*offered.values())
-    ]
-    costs = [wiring.cost(genotype).params for genotype in everything]
-    assert wiring.cost(smallest(wiring, "params")).params == min(costs)
-    limit = round(min(costs) + share * (max(costs) - min(costs)))
-    best = min(loss(g) for g, cost in zip(everything, costs, strict=True) if cost <= limit)
-    found = Selection(wiring, offered, "params").within(limit)
-    assert wiring.cost(found).params <= limit
-    assert loss(found) == pytest.approx(best, rel=2e-3)
+def test_a_branch_of_a_space_is_dropped_whole(trained):
+    model, task = copy.deepcopy(trained[0]), trained[1]
+    model.blocks[0].fusion.layer.weight.data *= 1e-4
+    found = densenas.derive(model, task, budget="70%", moves="branch")
+    assert found.genotype.removed == [f"blocks.0.layer{n}" for n in (1, 2, 3)]
+    assert found.fidelity.error < 1e-2
 
 
-def test_normalisation_statistics_fit_the_derived_network():
+def test_the_steps_of_a_junction_lose_what_it_does():
     model, task = Tabular(), tabular_task()
-    densenas.search(model, task, steps=100, lr=1e-2, order=2, device="cpu", seed=0)
+    densenas.search(model, task, steps=100, lr=1e-2, device="cpu")
+    found = densenas.derive(model, task, budget="70%")
     x = torch.cat([x for x, _ in itertools.islice(task.batches("all", 0), 6)])
-    model.eval().norm.train()
-    torch.optim.swa_utils.update_bn([model.second([x, model.first(x)])], model.norm)
-    states = {"second": {"input": "cut", "first": "full"}}
-    deriver = Deriver(model, task)
-    genotype = deriver.wiring.genotype(deriver.wiring.dense().junctions | states)
-    derived, seen = deriver.network(genotype, repair=True).eval(), []
-    derived.norm.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    derived(x)
-    torch.testing.assert_close(derived.norm.running_mean, seen[0].mean(0), atol=1e-3, rtol=0)
-    torch.testing.assert_close(derived.norm.running_var, seen[0].var(0), atol=0, rtol=0.01)
-    assert not model.norm.running_var.allclose(seen[0].var(0), rtol=0.1)
+    assert (found.model.eval()(x).argmax(1) == model.eval()(x).argmax(1)).float().mean() > 0.85
+
+
+def test_a_nan_in_the_data_is_named():
+    model = Mix(nn.Linear(6, 2))
+    with pytest.raises(densenas.DenseNASError, match="data holds a NaN"):
+        densenas.derive(model, regression(model, (), lambda x: x / x.round() * 0), budget="70%")
 
 
 def test_crowded_junctions_get_half_unless_asked_otherwise():
@@ -203,6 +195,14 @@ def test_crowded_junctions_get_half_unless_asked_otherwise():
         assert densenas.derive(small_asdcn(), task).rule.threshold == 0.1
 
 
+def test_a_front_goes_from_dense_down(trained):
+    points = list(Shrinker(*trained, device="cpu").front(Rule()))
+    sizes = [point.cost.params / point.dense_cost.params for point in points]
+    assert len(sizes) == 10 and sizes == sorted(sizes, reverse=True)
+    assert sizes[0] == 1 and sizes[-1] <= 0.1
+    assert points[1].fidelity.error < points[-1].fidelity.error
+
+
 class Clock:
     """Stands in for a machine on which time is an overhead and a little for each weight."""
 
@@ -210,6 +210,12 @@ class Clock:
         self.now = 0.0
         monkeypatch.setattr(latency.time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(latency, "torch_runner", lambda network, _: lambda: self.run(network))
+        # Its layers alone seem twice as quick as they are, which the stopwatch must correct.
+        monkeypatch.setattr(
+            timings,
+            "probe_seconds",
+            lambda probes, *_: {p: 5e-5 * np.prod(p.weight_shape) for p in probes},
+        )
 
     @staticmethod
     def seconds(network):
@@ -223,8 +229,8 @@ def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):
     Clock(monkeypatch)
     found = densenas.derive(*trained, budget="60%", cost="latency")
     dense = 0.05 + 1e-4 * found.dense_cost.params
-    assert 0.54 * dense < Clock.seconds(found.model) <= 0.6 * dense
+    assert 0.56 * dense < Clock.seconds(found.model) <= 0.6 * dense
     assert found.timing.speed_up == pytest.approx(dense / Clock.seconds(found.model))
     assert Clock.seconds(densenas.derive(*trained, budget="300ms", cost="latency").model) <= 0.3
-    with pytest.raises(densenas.DenseNASError, match="smallest possible budget measures 196ms"):
-        densenas.derive(*trained, budget="10%", cost="latency")
+    with pytest.raises(densenas.DenseNASError, match=r"smallest possible budget measures \d\d"):
+        densenas.derive(*trained, budget="5%", cost="latency")

@@ -1,0 +1,148 @@
+"""Runs the original model as if it had been shrunk, by giving its layers other weights."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from densenas.graph.layer import Layer
+from densenas.graph.running import call
+from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
+from densenas.shrinking.plan import Plan
+from densenas.space.thin_layers import low_rank_factors
+
+
+class Fit(NamedTuple):
+    """A layer's new weight, of the original's shape, and a constant to add to its output."""
+
+    weight: Tensor
+    offset: Tensor | None = None
+
+
+Fits = dict[str, Fit]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one call of a layer is given."""
+
+    layer: Layer
+    use: int
+    x: Tensor
+    shortcut: Tensor | None
+    """The other side of the sum that the layer feeds."""
+    unpooled: Tensor | None
+    """What `x` is the global average of."""
+
+
+class Masked(TorchFunctionMode):
+    """One run. Subclasses watch the layers through `before` and `after`."""
+
+    def __init__(self, plan: Plan, fits: Fits) -> None:
+        super().__init__()
+        self.network, self.fits = plan.network, fits
+        model, layers = self.network.model, self.network.layers.values()
+        self._places = Places({id(weight): name for name, weight in model.named_parameters()})
+        self._layers = {own.weight.name: own for own in layers}
+        self._shortcuts = {own.sequel.shortcut for own in layers if own.sequel}
+        self._pools = {own.pooled[0] for own in layers if own.pooled}
+        self._seen: dict[Place, Tensor] = {}
+        self._narrowed_norms: dict[Place, tuple[int, Tensor]] = {}
+        for op in self.network.tape.ops:
+            dim = self.network.channels.normalised.get(op)
+            units = None if dim is None else self.network.axes(op.inputs[0]).get(dim)
+            if dim is not None and units is not None and not plan.keep[units].all():
+                self._narrowed_norms[op.place] = dim, torch.tensor(plan.keep[units]).nonzero()[:, 0]
+
+    def run(self, inputs: Any) -> Any:
+        with self:
+            return call(self.network.model, inputs)
+
+    def before(self, reading: Reading) -> None:
+        """May change `fits`."""
+
+    def after(self, reading: Reading, output: Tensor) -> Tensor:
+        return output
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        place = self._places.next(name, args, kwargs)
+        if place.ordinal == 0 and place.weight in self._layers:
+            result = self._apply(self._layers[place.weight], place, func, list(args), dict(kwargs))
+        elif place in self._narrowed_norms:
+            result = _over_kept(func, args, kwargs, *self._narrowed_norms[place])
+        else:
+            result = func(*args, **kwargs)
+        if place in self._shortcuts:
+            self._seen[place] = result
+        if place in self._pools:
+            self._seen[place] = args[0]
+        return result
+
+    def _apply(self, layer: Layer, place: Place, func: Any, args: Any, kwargs: Any) -> Tensor:
+        at = WEIGHT_POSITIONS[place.function]
+        shortcut = layer.sequel and self._seen.pop(layer.sequel.shortcut, None)  # type: ignore[arg-type]
+        unpooled = layer.pooled and self._seen.pop(layer.pooled[0], None)
+        reading = Reading(
+            layer, place.use, args[at - 1] if args else kwargs["input"], shortcut, unpooled
+        )
+        self.before(reading)
+        fit = self.fits.get(layer.name)
+        if fit is not None and at < len(args):
+            args[at] = fit.weight
+        elif fit is not None:
+            kwargs["weight"] = fit.weight
+        output = func(*args, **kwargs)
+        if fit is not None and fit.offset is not None:
+            output += fit.offset.view(-1, *[1] * len(layer.kernel))
+        return self.after(reading, output)
+
+
+def _over_kept(func: Any, args: tuple[Any, ...], kwargs: Any, dim: int, kept: Tensor) -> Tensor:
+    """A norm, or a statistic for one, over the channels that are kept."""
+    x, kept = args[0], kept.to(args[0].device)
+    rest, kwargs = tree_map_only(Tensor, lambda vector: vector[kept], (list(args[1:]), kwargs))
+    if not function_name(func).endswith("norm"):
+        return func(x.index_select(dim, kept), *rest, **kwargs)
+    normed = func(x.index_select(dim, kept), (len(kept),), *rest[1:], **kwargs)
+    return normed.new_zeros(x.shape).index_copy(dim, kept, normed)
+
+
+def kept_matrix(plan: Plan, layer: Layer) -> Tensor:
+    """The original weight as a matrix, with zeros for all that is dropped."""
+    assert layer.weight.constant is not None
+    matrix = layer.as_matrix(layer.weight.constant.detach())
+    columns = torch.from_numpy(plan.features(layer).flatten()).to(matrix.device)
+    rows = torch.from_numpy(plan.keep[layer.outputs]).to(matrix.device)
+    return matrix * columns * rows.view(layer.groups, -1, 1)
+
+
+def unrepaired(plan: Plan) -> Fits:
+    fits = {}
+    for name, layer in plan.network.layers.items():
+        if name in plan.ranks or not plan.features(layer).all():
+            matrix = kept_matrix(plan, layer)
+            if name in plan.ranks:
+                matrix = torch.matmul(*low_rank_factors(matrix[0], plan.ranks[name]))[None]
+            fits[name] = Fit(layer.as_weight(matrix))
+    return fits
+
+
+@torch.no_grad()
+def with_fits(model: nn.Module, plan: Plan, fits: Fits) -> nn.Module:
+    """A copy of `model`, still of full size, that holds the new weights."""
+    model = copy.deepcopy(model)
+    held = held_tensors(model)
+    for name, fit in fits.items():
+        layer = plan.network.layers[name]
+        if not layer.is_fixed:
+            held[str(layer.weight.name)].copy_(fit.weight)
+        if fit.offset is not None and layer.offset is not None:
+            held[layer.offset[0]].add_(fit.offset.to(held[layer.offset[0]]), alpha=layer.offset[1])
+    return model

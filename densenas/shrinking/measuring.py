@@ -1,0 +1,162 @@
+"""One pass forward and back over the samples, for all that choosing and repair need."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from densenas.errors import DenseNASError
+from densenas.graph.layer import Layer, channel_rows
+from densenas.shrinking.fidelity import Yardstick, outputs_of
+from densenas.shrinking.masking import Fits, Masked, Reading, kept_matrix
+from densenas.shrinking.moments import Moments, cholesky, gram
+from densenas.shrinking.plan import Plan
+from densenas.shrinking.sampling import Quotas, Sample, drawn
+
+WIDEST_CURVATURE = 4096
+"""A layer with more outputs gets only the diagonal of its curvature."""
+
+
+class Target:
+    """What the original wrote at some positions, with its shortcut. Held in half precision."""
+
+    def __init__(self, sample: Sample, values: Tensor) -> None:
+        self.sample = sample
+        self._scale = values.abs().amax(0).clamp_min(1e-30) if len(values) else 1.0
+        self._values = (values / self._scale).half()
+
+    def values(self) -> Tensor:
+        return self._values.float() * self._scale
+
+
+Targets = dict[tuple[Layer, int, int], Target]
+"""By layer, use and chunk."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An error E of the layer's matrix adds tr(G·E·A·Eᵀ) to the loss."""
+
+    matrix: Tensor
+    blocks: list[tuple[Tensor, Tensor]]
+    """A, the covariance of the features, as blocks along its diagonal: indices and a matrix."""
+    root: Tensor
+    """R with R·Rᵀ = G, the second moment of the gradient at the output. If 2-D, its diagonal."""
+
+    def weighted(self, matrix: Tensor) -> Tensor:
+        """Rᵀ · matrix."""
+        return self.root[..., None] * matrix if self.root.ndim == 2 else self.root.mT @ matrix
+
+
+def measure(
+    plan: Plan,
+    fits: Fits,
+    chunks: Sequence[Callable[[], Any]],
+    quotas: Quotas,
+    yardstick: Yardstick,
+    targets: Targets | None,
+    progress: Callable[[int, int], None],
+) -> dict[Layer, Statistics]:
+    """Measures the network that `plan` and `fits` make, and fills `targets` if it is given."""
+    layers = [layer for layer in plan.live_layers() if layer.name not in plan.branches]
+    tallies = {layer: _Tally(plan, layer, fits, quotas, targets) for layer in layers}
+    for number, chunk in enumerate(chunks):
+        run, inputs = _Probed(plan, fits, tallies, number), chunk()
+        with torch.enable_grad():
+            outputs = outputs_of(run.run(inputs))
+        reached = {path: x for path, x in outputs.items() if x.requires_grad}
+        if reached and run.probe is not None:
+            noise = yardstick.noise(reached, inputs)
+            torch.autograd.grad(
+                [*reached.values()], run.probe, [*noise.values()], allow_unused=True
+            )
+        for reading, output in list(run.waiting.values()):
+            # No gradient came, so a share of error here counts as that share at the output.
+            blind = torch.randn_like(output) * output[0].square().sum().clamp_min(1e-30).rsqrt()
+            tallies[reading.layer].add(reading, blind, number)
+        progress(number + 1, len(chunks))
+    return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
+
+
+class _Tally:
+    def __init__(
+        self, plan: Plan, layer: Layer, fits: Fits, quotas: Quotas, targets: Targets | None
+    ) -> None:
+        self.layer, self.quotas, self.targets = layer, quotas, targets
+        fit = fits.get(layer.name)
+        self.matrix = (layer.as_matrix(fit.weight) if fit else kept_matrix(plan, layer)).float()
+        self.indices = quotas.blocks(layer, plan.features(layer))
+        self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
+        self.curvature: Any = 0
+        self.is_seen = False
+
+    @torch.no_grad()
+    def add(self, reading: Reading, gradient: Tensor, chunk: int) -> None:
+        layer = self.layer
+        if not gradient.isfinite().all():
+            raise DenseNASError(f"The gradient at '{layer.name}' is not finite. Look at the data.")
+        sample = drawn(reading, gradient, self.quotas.rows(layer, chunk))
+        self._add_curvature(gradient)
+        if chunk >= self.quotas.chunks[layer] or not len(sample.positions):
+            return
+        rows, self.is_seen = sample.features(reading), True
+        for indices, moments in zip(self.indices, self.moments, strict=True):
+            whole = len(indices) == rows.shape[2]
+            moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
+        if self.targets is not None:
+            values = (rows @ self.matrix.mT).transpose(0, 1).flatten(1) + sample.shortcut(reading)
+            self.targets[layer, reading.use, chunk] = Target(sample, values)
+
+    def _add_curvature(self, gradient: Tensor) -> None:
+        rows = channel_rows(gradient, self.layer.dim).float()
+        energies = torch.linalg.vector_norm(rows, dim=1).square()
+        count = max(256, rows.shape[1] // 2)
+        if len(rows) > 2 * count and energies.any():  # the same sum, from the rows that make it
+            marks = (torch.arange(count, device=rows.device) + 0.5) * (energies.sum() / count)
+            picked = torch.searchsorted(energies.cumsum(0), marks).clamp_max(len(rows) - 1)
+            rows = (
+                rows[picked]
+                * (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()[:, None]
+            )
+        rows = rows.view(len(rows), self.layer.groups, -1).transpose(0, 1)
+        self.curvature += rows.square().sum(1) if rows.shape[2] > WIDEST_CURVATURE else gram(rows)
+
+    def result(self) -> Statistics:
+        blocks = [(at, own.result()[1]) for at, own in zip(self.indices, self.moments, strict=True)]
+        curvature = self.curvature
+        diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
+        diagonal += 0.01 * diagonal.mean() + 1e-20
+        root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
+        return Statistics(self.matrix, blocks, root)
+
+
+class _Probed(Masked):
+    """Hands each layer's input, and later the gradient at its output, to the layer's tally."""
+
+    def __init__(self, plan: Plan, fits: Fits, tallies: dict[Layer, _Tally], chunk: int) -> None:
+        super().__init__(plan, fits)
+        self.tallies, self.chunk = tallies, chunk
+        self.probe: Tensor | None = None
+        self.waiting: dict[tuple[Layer, int], tuple[Reading, Tensor]] = {}
+
+    def after(self, reading: Reading, output: Tensor) -> Tensor:
+        if reading.layer not in self.tallies or not output.numel():
+            return output
+        if self.probe is None:
+            self.probe = output.new_zeros((), requires_grad=True)
+        # A new tensor: the hook of a view is lost when the view is changed in place.
+        output = output + self.probe
+        shortcut = None if reading.shortcut is None else reading.shortcut.detach().clone()
+        key = reading.layer, reading.use
+        self.waiting[key] = replace(reading, shortcut=shortcut), output.detach()
+        if output.requires_grad:
+            output.register_hook(partial(self._arrived, key))
+        return output
+
+    def _arrived(self, key: tuple[Layer, int], gradient: Tensor | None) -> None:
+        if gradient is not None:
+            reading, _ = self.waiting.pop(key)
+            self.tallies[reading.layer].add(reading, gradient, self.chunk)

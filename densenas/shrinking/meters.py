@@ -1,0 +1,89 @@
+"""The costs that a budget can be of: how each is estimated, and how it is really measured."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import nn
+
+from densenas.deploy.latency import Stopwatch
+from densenas.graph.cost import Measure, count
+from densenas.shrinking.budget import Budget
+from densenas.shrinking.plan import Plan
+from densenas.shrinking.pricing import Prices, multi_add_prices, parameter_prices
+from densenas.shrinking.subject import Subject
+from densenas.shrinking.timings import latency_prices
+
+
+class Meter(ABC):
+    """`prices` estimates a plan in the units of `measure`."""
+
+    prices: Prices
+    dense: float
+    """What the user's model measures."""
+    slack: float
+    """A result that is this share under its limit has used its budget."""
+
+    @abstractmethod
+    def measure(self, network: nn.Module) -> float: ...
+
+    @abstractmethod
+    def alignment(self, channels: int) -> int:
+        """For a layer of so many channels, the number of which its widths stay multiples."""
+
+    @abstractmethod
+    def describe(self, amount: float) -> str: ...
+
+    def estimate(self, plan: Plan) -> float:
+        return self.prices.scale * self.prices.total(plan)
+
+    def limit(self, budget: str | None) -> float:
+        return Budget.parse(budget).limit(self.dense)
+
+
+class Count(Meter):
+    """Parameters, or multiply-adds for `example`."""
+
+    slack = 0.0
+
+    def __init__(self, subject: Subject, example: Any, measure: Measure, dense: int) -> None:
+        self._example, self._measure, self.dense = example, measure, dense
+        network = subject.network
+        self.prices = (parameter_prices if measure == "params" else multi_add_prices)(network)
+        if measure == "multi_adds":
+            on_tape = count(network.model, subject.inputs).multi_adds
+            self.prices.fixed = on_tape - self.prices.total(Plan.dense(network))
+            self.prices.scale = self.measure(network.model) / max(on_tape, 1)
+
+    def measure(self, network: nn.Module) -> float:
+        if self._measure == "params":
+            return sum(parameter.numel() for parameter in network.parameters())
+        return count(network, self._example).multi_adds
+
+    def alignment(self, channels: int) -> int:
+        a = int(os.environ.get("ALIGN", 4))
+        return next((block for block in (16, 8, 4) if channels >= a * block), 1)
+
+    def describe(self, amount: float) -> str:
+        share = math.ceil(1000 * amount / self.dense) / 10
+        return f"is {amount:.0f} ({share:g}% of the dense network's {self.dense:.0f})"
+
+
+class Latency(Meter):
+    """Seconds, as a share of the original's in the same minute times its time at the start."""
+
+    slack = 0.05
+
+    def __init__(self, subject: Subject, watch: Stopwatch) -> None:
+        self._watch, self.dense = watch, watch.dense_timing().seconds
+        self.prices = latency_prices(subject, watch, self.dense)
+
+    def measure(self, network: nn.Module) -> float:
+        return self.dense / self._watch.time(network).speed_up
+
+    def alignment(self, channels: int) -> int:
+        return next((block for block in (16, 8, 4) if channels >= 2 * block), 1)
+
+    def describe(self, amount: float) -> str:
+        return f"measures {1000 * amount:.3g}ms ({math.ceil(100 * amount / self.dense)}% of dense)"

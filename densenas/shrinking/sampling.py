@@ -1,0 +1,161 @@
+"""Which positions of each layer are measured, and how much of the data fits in memory at once."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densenas.graph.layer import Layer, channel_rows
+from densenas.graph.network import Network
+from densenas.graph.tape import Tape
+from densenas.shrinking.masking import Reading
+
+CHUNK_BYTES = 2**29
+"""For the activations of the samples that go through the network together."""
+PAUSED_BYTES = 2**30
+"""For those of all the samples that wait at a layer while it is repaired."""
+TARGET_BYTES = 2**29
+"""For the original's outputs at the sampled positions."""
+COVARIANCE_BYTES = 3 * 2**28
+ROW_BYTES = 2**29
+"""For the features of the layer that is being repaired."""
+
+FEWEST_ROWS, ROWS_PER_FEATURE = int(os.environ.get("ROWS", 8192)), int(os.environ.get("RPF", 12))
+WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
+WITHIN_POOL = float(os.environ.get("POOL", 0.4))
+"""A pooled layer has one row a sample, so it also gets the positions, drawn this far from it."""
+TEMPER = float(os.environ.get("TEMPER", 1))
+SUMS = int(os.environ.get("SUMS", 1))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some positions of one call of a layer."""
+
+    positions: Tensor
+    weights: Tensor
+    shape: torch.Size
+    """Of the layer's output."""
+
+    def features(self, reading: Reading) -> Tensor:
+        layer = reading.layer
+        if reading.unpooled is None or layer.pooled is None:
+            return layer.features(reading.x, self.positions, self.shape).float()
+        rows = channel_rows(reading.unpooled, layer.pooled[1])
+        means = channel_rows(reading.x, layer.dim)
+        means = means[self.positions // (len(rows) // len(means))]
+        rows = means.lerp(rows[self.positions], WITHIN_POOL).float()
+        return rows.view(len(rows), layer.groups, -1).transpose(0, 1)
+
+    def shortcut(self, reading: Reading) -> Tensor | float:
+        """The other side of the layer's sum, in the units of the layer's output."""
+        sequel, other = reading.layer.sequel, reading.shortcut
+        if (
+            sequel is None
+            or other is None
+            or other.shape != self.shape
+            or reading.layer.pooled
+            or not SUMS
+        ):
+            return 0.0
+        rows = channel_rows(other, reading.layer.dim).index_select(0, self.positions)
+        return rows.float() * inverse_slope(sequel.slope)
+
+
+def inverse_slope(slope: Tensor) -> Tensor:
+    """Zero for a channel that is scaled down so far that it cannot make up for its shortcut."""
+    return torch.where(slope.abs() > 0.1 * slope.abs().mean(), 1 / slope, 0)
+
+
+def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
+    """About `count` positions, the likelier the more the output depends on them.
+
+    That also leaves out padding, which has no gradient.
+    """
+    layer = reading.layer
+    importance = torch.linalg.vector_norm(gradient.float(), dim=layer.dim).flatten() ** TEMPER
+    importance = importance / importance.mean() if importance.any() else importance + 1
+    if reading.unpooled is not None:
+        each = reading.unpooled.numel() // reading.x.numel()
+        importance = importance.repeat_interleave(each)
+    chances = importance * (count / len(importance))
+    # Those that are certain leave some of the count to the others.
+    for _ in range(2):
+        chances = (chances * (count / chances.clamp_max(1).sum())).clamp_max(1e6)
+    chances = chances.clamp_max(1)
+    hits = (
+        chances.cumsum(0, dtype=torch.float64 if chances.is_cpu else None) + torch.rand(()).item()
+    ).floor()
+    positions = hits.diff(prepend=hits.new_zeros(1)).nonzero()[:, 0]
+    return Sample(positions, (importance / chances)[positions] / len(importance), gradient.shape)
+
+
+def chunk_size(network: Network, samples: int) -> int:
+    """How many samples to run at once. The tape had `samples`."""
+    values = [value for op in network.tape.ops if op.activations for value in op.outputs]
+    each = 4 * sum(math.prod(value.shape) for value in values) / samples
+    return max(1, int(CHUNK_BYTES / max(each, 1)))
+
+
+class Quotas:
+    """For each layer, how many chunks it is fitted to, and how many rows each of them gives.
+
+    Args:
+        scales: the size of each chunk, as a multiple of the input of the tape.
+    """
+
+    def __init__(self, network: Network, scales: list[float]) -> None:
+        layers = network.layers.values()
+        # A chunk that has started stays, so each layer allows for those behind it.
+        held = np.maximum.accumulate(_held_bytes(network.tape)[::-1])[::-1]
+        sizes = np.cumsum(scales)
+        self.chunks = {
+            own: max(1, int((sizes * held[own.calls[0].index] <= PAUSED_BYTES).sum()))
+            for own in layers
+        }
+        wanted = {}
+        for layer in layers:
+            features = layer.taps * len(layer.inputs)
+            rows = max(FEWEST_ROWS, ROWS_PER_FEATURE * features)
+            rows = min(rows, ROW_BYTES // (4 * max(features * layer.groups, len(layer.outputs))))
+            there_are = layer.rows * sizes[self.chunks[layer] - 1]
+            wanted[layer] = rows if layer.pooled else min(rows, 1.5 * there_are)
+        stored = 2 * sum(rows * len(layer.outputs) for layer, rows in wanted.items())
+        share = min(1, TARGET_BYTES / max(stored, 1))
+        self._rates = {
+            own: share * rows / sizes[self.chunks[own] - 1] / len(own.calls)
+            for own, rows in wanted.items()
+        }
+        self._scales, self.block = scales, WIDEST_BLOCK
+        """The most features that share one covariance."""
+        sizes_of = [(own.groups, own.taps * len(own.inputs)) for own in layers]
+        while self.block > NARROWEST_BLOCK and (
+            4 * sum(groups * n * min(n, self.block) for groups, n in sizes_of) > COVARIANCE_BYTES
+        ):
+            self.block = self.block * 3 // 4
+
+    def rows(self, layer: Layer, chunk: int) -> float:
+        return max(1.0, self._rates[layer] * self._scales[chunk])
+
+    def blocks(self, layer: Layer, features: np.ndarray) -> list[Tensor]:
+        """The indices of `features`, a mask of (taps, channels), divided by channel into blocks."""
+        numbers = np.arange(features.size).reshape(features.shape)
+        channels = np.flatnonzero(features.any(0))
+        count = min(math.ceil(features.sum() / self.block), len(channels))
+        parts = np.array_split(channels, count) if count else []
+        device = layer.weight.constant.device  # type: ignore[union-attr]
+        return [torch.tensor(numbers[:, own][features[:, own]], device=device) for own in parts]
+
+
+def _held_bytes(tape: Tape) -> np.ndarray:
+    """What a run holds at each operation: half as much again as is still to be read."""
+    changes = np.zeros(len(tape.ops) + 1)
+    values = {value for op in tape.ops for value in op.activations}
+    for value in values:
+        size = 6 * math.prod(value.shape)
+        changes[value.producer.index if value.producer else 0] += size
+        changes[value.consumers[-1].index + 1 if value.producer else -1] -= size
+    return changes.cumsum()[:-1]

@@ -1,0 +1,183 @@
+"""The model that is being shrunk: its working copy, and the networks that plans make of it."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from densenas.graph.nested import map_tensors
+from densenas.graph.network import PLAIN_LAYERS, Network
+from densenas.graph.paths import ancestors, path_matcher
+from densenas.graph.running import call, mode, placed_like
+from densenas.graph.tape import Op, record
+from densenas.shrinking.masking import Fits, with_fits
+from densenas.shrinking.plan import Plan
+from densenas.shrinking.recipe import changes_of
+from densenas.shrinking.resizing import resizes_for
+from densenas.space.changes import Change, indices, spans
+from densenas.space.derived import extract, genotype_of, mark
+from densenas.space.genotype import Genotype
+from densenas.space.junction import Junction
+from densenas.space.surgery import replace_layers, resize_calls
+from densenas.space.wiring import Wiring
+
+
+def working_copy(model: nn.Module, device: torch.device) -> nn.Module:
+    """In eval mode, and in at least single precision."""
+    model = copy.deepcopy(model).eval().to(device)
+    is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
+    return model if is_double else model.float()
+
+
+class Subject:
+    """Any model. What plans make of it is of its own class."""
+
+    branches: set[str] | None = None
+    """The layers that may be dropped from their sums, if not all."""
+
+    def __init__(
+        self, model: nn.Module, inputs: Any, device: torch.device, protect: Iterable[str]
+    ) -> None:
+        """`inputs` are a sample or two, as the working copy takes them."""
+        protected = path_matcher(model, protect, empty=False)
+        self.inputs = inputs
+        self.start, self.base = model, genotype_of(model)
+        """The model as the user gave it but for its folds, and the genotype that makes that."""
+        if folds := self._folds(model, device):
+            self.start = copy.deepcopy(model)
+            with mode(self.start, training=False), torch.no_grad():  # brings the weights up to date
+                call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
+            replace_layers(self.start, folds)
+            self.base = Genotype({}, changes=folds, base=self.base)
+        self.network = Network(
+            working_copy(self.start, device), inputs, protected, self._junctions()
+        )
+        self.network.model.requires_grad_(False)
+
+    def genotype(self, plan: Plan) -> Genotype:
+        changes = changes_of(plan)
+        narrowed = extract(self.network.model, Genotype({}, changes=changes), fill=False)
+        for path, calls in resizes_for(plan, narrowed, self.inputs).items():
+            changes[path] = changes.get(path, Change()).but(calls=calls)
+        resize_calls(narrowed, changes)  # refuses what cannot be wrapped
+        return Genotype({}, changes=changes, base=self.base)
+
+    def built(
+        self, plan: Plan, genotype: Genotype, fits: Fits, *, working: bool = False
+    ) -> nn.Module:
+        """The shrunk network, like the user's model or else like the working copy."""
+        fitted = with_fits(self.network.model if working else self.start, plan, fits)
+        return mark(extract(fitted, replace(genotype, base=None), fill=bool(fits)), genotype)
+
+    def _junctions(self) -> set[str] | None:
+        return None
+
+    def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
+        """Junctions lose their gates, and a block that is one layer in eval mode becomes it."""
+        modules = dict(model.named_modules())
+        folds = {
+            path: Change(folded="layer")
+            for path, own in modules.items()
+            if isinstance(own, Junction)
+        }
+        tape = record(working_copy(model, device), self.inputs, training=False)
+        within: dict[str, list[Op]] = defaultdict(list)
+        for op in (op for op in tape.ops if op.activations):
+            for path in ancestors(op.module)[1:]:
+                within[path].append(op)
+        for path, (op, *others) in within.items():
+            if others or op.module == path or type(modules[op.module]) not in PLAIN_LAYERS:
+                continue
+            # Its other parameters only compute this layer's, as it runs.
+            weight = tape.held.get(f"{op.module}.weight")
+            if weight and any(
+                use.name in ("set", "copy") and use.module == path for use in weight.consumers
+            ):
+                folds[path] = Change(folded=op.module.removeprefix(f"{path}."))
+        return folds
+
+
+class Supernet(Subject):
+    """A model with searched junctions. What plans make of it is a graph module of plain layers."""
+
+    def __init__(
+        self, wiring: Wiring, inputs: Any, device: torch.device, protect: Iterable[str]
+    ) -> None:
+        self.wiring = wiring
+        super().__init__(wiring.module, inputs, device, protect)
+        self._all = {
+            path: own for path, own in wiring.module.named_modules() if isinstance(own, Junction)
+        }
+        self.branches = set()
+        for path, junction in self._all.items():
+            layer = self.network.layers.get(f"{path}.layer")
+            if layer and layer.sequel and not junction.searched and not len(junction.steps):
+                # What is left of it takes its shape from its first source, which must stay.
+                first = layer.sources[0].value.producer
+                made = first.inputs[0].producer if first else None
+                if made and made.place == layer.sequel.shortcut:
+                    self.branches.add(layer.name)
+
+    def plan_of(self, genotype: Genotype) -> Plan:
+        plan = Plan.dense(self.network)
+        for name, states in genotype.junctions.items():
+            if (layer := self.network.layers.get(f"{name}.layer")) and layer.can_cut:
+                plan.states[layer.name] = tuple(states.values())
+        for path, change in genotype.changes.items():
+            if change.rank and "pointwise" not in plan.states.get(path, ()):
+                plan.ranks[path] = change.rank
+            if change.removed:
+                plan.branches.add(path)
+            for name, kept in change.keep.items():
+                for dim, units in self.network.axes(
+                    self.network.tape.held[f"{path}.{name}".lstrip(".")]
+                ).items():
+                    if kept[dim]:
+                        plan.keep[np.delete(units, indices(spans(kept[dim])))] = False
+        return plan
+
+    def genotype(self, plan: Plan) -> Genotype:
+        changes, states = changes_of(plan, connections=False), self.wiring.dense().junctions
+        readers = plan.readers()
+        for path, junction in self._all.items():
+            if (layer := self.network.layers.get(f"{path}.layer")) is None:
+                continue
+            if junction.searched and layer.can_cut and layer.name in readers:
+                states[path] = dict(zip(junction.sources, plan.states_of(layer), strict=True))
+            if not (kept := torch.from_numpy(plan.keep[layer.inputs])).all():
+                widths = [int(part.sum()) for part in kept.split(junction.widths)]
+                channels = junction.channels * sum(widths) // sum(junction.widths)
+                changes[path] = Change(sizes={"widths": widths, "channels": channels})
+        return self.wiring.checked(Genotype(states, self.wiring.shares(), changes=changes))
+
+    def built(
+        self, plan: Plan, genotype: Genotype, fits: Fits, *, working: bool = False
+    ) -> nn.Module:
+        fitted = with_fits(self.network.model if working else self.start, plan, fits)
+        device = next(fitted.parameters()).device
+        supernet = (
+            working_copy(self.wiring.module, device)
+            if working
+            else copy.deepcopy(self.wiring.module)
+        )
+        with torch.no_grad():
+            for junction in supernet.modules():
+                if isinstance(junction, Junction) and junction.alpha is not None:
+                    junction.alpha.zero_()
+        supernet.load_state_dict(fitted.state_dict(), strict=False)
+        return extract(supernet, genotype, fill=bool(fits))
+
+    def _junctions(self) -> set[str] | None:
+        return {f"{name}.layer" for name in self.wiring.junctions}
+
+    def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
+        return {
+            path: Change(folded="layer")
+            for path, own in model.named_modules()
+            if isinstance(own, Junction)
+        }
