@@ -22,6 +22,7 @@ def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
     for name, sources in genotype.junctions.items():
         read = _read_block(sources, modules)
         home = read if read and homes[name] in ancestors(read) else homes[name]
+        home = _enclosing(name, sources, held) or home
         blocks[home] = [*blocks.pop(home, []), name]
     return blocks
 
@@ -51,6 +52,15 @@ def find_block(wanted: str | int, modules: Iterable[str]) -> str:
     return named[matches[0]]
 
 
+def names_within(module: str | int, names: Iterable[str]) -> list[str]:
+    """The layers that are the module at this path, or lie in it."""
+    paths = {name: [name, *ancestors(name)] for name in names}
+    if found := [name for name, around in paths.items() if str(module) in around]:
+        return found
+    known = dict.fromkeys(path for around in paths.values() for path in reversed(around) if path)
+    raise DenseNASError(f"There is no module '{module}'. {suggestion(str(module), known)}")
+
+
 def parent(path: str) -> str:
     return path.rpartition(".")[0]
 
@@ -77,3 +87,11 @@ def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:
     """The block that most of `sources` lie in: a DenseNet's transition ends the block before it."""
     homes = [next((m for m in ancestors(source) if m in modules), None) for source in sources]
     return next((home for home in homes if homes.count(home) > len(homes) / 2), None)
+
+
+def _enclosing(junction: str, sources: Iterable[str], held: Counter[str]) -> str | None:
+    """The module with no other junction that holds most of its sources, as RFDN's blocks do."""
+    own = [module for module in ancestors(junction) if module and held[module] == 1]
+    inside = [set(ancestors(source)) for source in sources]
+    most = max(1, len(inside) / 2)
+    return next((m for m in own if sum(m in around for around in inside) > most), None)

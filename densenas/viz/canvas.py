@@ -51,6 +51,12 @@ class Canvas:
             fontname=style.BOLD if bold else style.FONT,
         )
 
+    def patch(self, start: Point, size: Point, colour: str, **attributes: str) -> None:
+        """A filled rectangle, from the middle of its left side."""
+        centre = start[0] + size[0] / 2, start[1]
+        look = {"tooltip": " ", "penwidth": "0", "style": "filled", **attributes}
+        self.box(centre, size, fillcolor=colour, color=colour, **look)
+
     def anchor(self, at: Point) -> str:
         return self.box(at, (1, 1), style="invis")
 

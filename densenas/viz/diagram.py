@@ -53,6 +53,7 @@ class _Block:
         self.genotype, self.flow, self.module = genotype, flow, module
         self.junctions = flow.members(searched, module)
         self.layers: dict[Any, Layer] = {}
+        self.paths: dict[Any, str] = {}
         self.drawn_as: dict[Any, Any] = {}
         """The layer that stands for each junction, and for each value that a junction reads."""
         self.by_path: dict[str, Any] = {}
@@ -68,10 +69,24 @@ class _Block:
             if self.layers[value].role == "unit":
                 feeds = {places[read] for read in self.flow.feeds(value, places)}
                 links += [Link(place, places[value], "feed") for place in sorted(feeds)]
-        first, *rest = (self.layers[value] for value in row)
-        if first.role == "unit":
+        reads = Counter(link.reader for link in links)
+        first, *rest = self._named_apart(row)
+        # A block that starts with layers side by side has no one input.
+        has_peer = any(x.role == "unit" and not reads[n] for n, x in enumerate(rest, 1))
+        if first.role == "unit" and not first.removed and (first.label == "input" or not has_peer):
             first = replace(first, role="input")
         return Diagram(title(self.module), [first, *rest], links)
+
+    def _named_apart(self, row: list[Any]) -> list[Layer]:
+        """Layers with the same short name get their whole path, and then a number."""
+        labels = Counter(self.layers[value].label for value in row)
+        layers, seen = [], Counter[str]()
+        for value in row:
+            layer = self.layers[value]
+            label = self.paths[value] if labels[layer.label] > 1 else layer.label
+            seen[label] += 1
+            layers.append(replace(layer, label=label + f" ({seen[label]})" * (seen[label] > 1)))
+        return layers
 
     def _connections(self, name: str, places: dict[Any, int]) -> Iterator[Link]:
         states, shares = self.genotype.junctions.get(name), self.genotype.shares.get(name, {})
@@ -94,9 +109,10 @@ class _Block:
                 inside = path in ancestors(source)
                 label = relative(source, path) if inside else self._unit_label(source)
                 self._add(value, label, "unit", sibling(source, self.module))
+                self.paths[value] = source
         role: Role = "searched" if name in self.genotype.junctions else "fixed"
         self._add(junction, relative(path, self.module), role, name)
-        self.by_path[path] = junction
+        self.by_path[path], self.paths[junction] = junction, name
 
     def _add(self, value: Any, label: str, role: Role, path: str) -> None:
         self.layers[value] = Layer(label, role, self.flow.is_removed(value, path))

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from densenas.files import atomic
 from densenas.viz import style
 from densenas.viz.canvas import Point, picture_format, printable
+from densenas.viz.style import short_number as short_number
 
 FORMATS = ("svg", "png", "pdf")
 DASHED = (0, (4, 3))
@@ -98,15 +99,3 @@ def note(axes: Axes, text: str, at: Point, offset: Point, colour: str) -> None:
     axes.annotate(
         text, at, offset, textcoords="offset points", ha="center", va="center", size=9, color=colour
     )
-
-
-def short_number(value: float) -> str:
-    """A count as people write it.
-
-    >>> short_number(0.25), short_number(34_500), short_number(9.1e10)
-    ('0.25', '34.5K', '91G')
-    """
-    for unit, size in [("T", 1e12), ("G", 1e9), ("M", 1e6), ("K", 1e3)]:
-        if abs(value) >= size:
-            return f"{value / size:.5g}{unit}"
-    return f"{value:.5g}"

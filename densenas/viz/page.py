@@ -3,45 +3,50 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from densenas.viz import style
 from densenas.viz.canvas import Canvas, Point, literal, text_width
 from densenas.viz.diagram import Diagram, Layer, Link
-from densenas.viz.routing import BOX_HEIGHT, FONT_SIZE, Route, Row, line
+from densenas.viz.routing import BOX_HEIGHT, CELL, FONT_SIZE, Grid, Route, Row, line
 
 PADDING = 20
 HEADER = 60
 SPACING = 16
 ASPECT = 1.5
+WIDEST_ROW = 1100
+"""A longer block is drawn as a grid of its connections."""
 
 
-@dataclass(frozen=True)
-class Page:
-    dot: str
-    size: Point
-
-
-def draw_page(diagrams: Sequence[Diagram]) -> Page:
-    canvas, rows = Canvas(), [Row(diagram) for diagram in diagrams]
-    width = 2 * PADDING + max(map(_inner_width, diagrams, rows))
-    columns = _columns(len(rows), width, max(map(_height, [[row] for row in rows])))
+def draw_blocks(canvas: Canvas, diagrams: Sequence[Diagram]) -> Point:
+    """Returns the size. The top left corner is at the origin."""
+    shapes = [row if (row := Row(d)).width <= WIDEST_ROW else Grid(d) for d in diagrams]
+    width = 2 * PADDING + max(map(_inner_width, diagrams, shapes))
+    columns = _columns(len(shapes), width, max(_height([shape]) for shape in shapes))
     top = 0.0
     if len(diagrams) > 1:
-        canvas.text((4, 48), f"{len(diagrams)} blocks", 20, style.INK, bold=True)
-        canvas.text((4, 24), summary(diagrams), 12, style.MUTED)
-    for first in range(0, len(rows), columns):
-        shelf = rows[first : first + columns]
-        height, axis = _height(shelf), top - HEADER - max(row.above for row in shelf)
-        for column, (diagram, row) in enumerate(zip(diagrams[first:], shelf, strict=False)):
+        canvas.text((4, -12), f"{len(diagrams)} blocks", 20, style.INK, bold=True)
+        canvas.text((4, -36), summary(diagrams), 12, style.MUTED)
+        top = -HEADER
+    for first in range(0, len(shapes), columns):
+        shelf = shapes[first : first + columns]
+        height, above = _height(shelf), max(shape.above for shape in shelf)
+        for column, (diagram, shape) in enumerate(zip(diagrams[first:], shelf, strict=False)):
             left = column * (width + SPACING)
             canvas.card((left, top), (width, height))
             canvas.text((left + PADDING, top - 24), diagram.title, 14, style.INK, bold=True)
             canvas.text((left + PADDING, top - 42), summary([diagram]), 10.5, style.MUTED)
-            _draw_row(canvas, diagram, row, (left + (width - row.width) / 2, axis))
+            origin = left + (width - shape.width) / 2, top - HEADER - above
+            if isinstance(shape, Row):
+                _draw_row(canvas, diagram, shape, origin)
+            else:
+                _draw_grid(canvas, diagram, (origin[0], top - HEADER))
         top -= height + SPACING
     _draw_legend(canvas, diagrams, (PADDING, top - 4))
-    return Page(canvas.graph.source, (columns * (width + SPACING), 100 - top))
+    if any(isinstance(shape, Grid) for shape in shapes):
+        top -= 20
+        key = "In a grid, a layer reads the squares to its left; each stands under its source."
+        canvas.text((PADDING, top - 4), key, 10.5, style.MUTED)
+    return columns * (width + SPACING), 40 - top
 
 
 def summary(diagrams: Sequence[Diagram]) -> str:
@@ -56,13 +61,15 @@ def summary(diagrams: Sequence[Diagram]) -> str:
     return "  ·  ".join(parts)
 
 
-def _inner_width(diagram: Diagram, row: Row) -> float:
+def _inner_width(diagram: Diagram, row: Row | Grid) -> float:
     heading = text_width(diagram.title, 14, bold=True)
     return max(row.width, heading, text_width(summary([diagram]), 10.5))
 
 
-def _height(shelf: Sequence[Row]) -> float:
-    return HEADER + max(row.above for row in shelf) + max(row.below for row in shelf) + PADDING
+def _height(shelf: Sequence[Row | Grid]) -> float:
+    rows = [shape for shape in shelf if isinstance(shape, Row)]
+    arcs = max(row.above for row in rows) + max(row.below for row in rows) if rows else 0
+    return HEADER + max(arcs, *(shape.above + shape.below for shape in shelf)) + PADDING
 
 
 def _columns(cards: int, width: float, height: float) -> int:
@@ -82,12 +89,32 @@ def _draw_row(canvas: Canvas, diagram: Diagram, row: Row, origin: Point) -> None
         for layer, centre, width in zip(diagram.layers, row.centres, row.widths, strict=True)
     ]
     for link in diagram.links:
-        source, reader = diagram.layers[link.source], diagram.layers[link.reader]
-        share = "" if link.share is None else f", share {link.share:.0%}"
-        tooltip = f"{source.label} → {reader.label}: {link.kind}{share}"
-        faded = style.LINKS["cut"] if reader.removed else {}
+        tooltip = _tooltip(diagram, link)
+        faded = style.LINKS["cut"] if diagram.layers[link.reader].removed else {}
         ends = boxes[link.source], boxes[link.reader]
-        _draw_link(canvas, ends, link, row.routes[link], origin, tooltip=literal(tooltip), **faded)
+        _draw_link(canvas, ends, link, row.routes[link], origin, tooltip=tooltip, **faded)
+
+
+def _draw_grid(canvas: Canvas, diagram: Diagram, corner: Point) -> None:
+    """Layers run down the diagonal. A pointwise connection is the smaller square."""
+
+    def at(column: int, row: int, size: float = 0) -> Point:
+        return corner[0] + CELL * (column + 0.5) - size / 2, corner[1] - CELL * (row + 0.5)
+
+    for link in diagram.links:
+        size = CELL - 2 if link.kind in ("full", "cut") else CELL / 2
+        colour = style.RULE if link.kind == "cut" else style.LINKS[link.kind]["color"]
+        look = {"class": link.kind, "tooltip": _tooltip(diagram, link)}
+        canvas.patch(at(link.source, link.reader, size), (size, size), colour, **look)
+    for place, layer in enumerate(diagram.layers):
+        colour = style.LAYERS["removed" if layer.removed else "unit"]["fontcolor"]
+        canvas.text(at(place, place, CELL - 4), layer.label, FONT_SIZE - 1, colour)
+
+
+def _tooltip(diagram: Diagram, link: Link) -> str:
+    source, reader = diagram.layers[link.source], diagram.layers[link.reader]
+    share = "" if link.share is None else f", share {link.share:.0%}"
+    return literal(f"{source.label} → {reader.label}: {link.kind}{share}")
 
 
 def _draw_layer(canvas: Canvas, layer: Layer, centre: Point, size: Point) -> str:

@@ -11,6 +11,7 @@ from densenas.viz.diagram import Diagram, Link
 FONT_SIZE = 11
 BOX_HEIGHT = 28
 GAP = 30
+CELL = 14
 ABOVE, BELOW = 1, -1
 ROUND = 0.552
 """How far the handles of a Bézier segment reach, to make a quarter of a circle."""
@@ -23,6 +24,15 @@ class Route:
     pen: float
     arrow: float
     """The length of the arrowhead."""
+
+
+class Grid:
+    """The extent of a block as a triangle of cells, all of it below y = 0."""
+
+    def __init__(self, diagram: Diagram) -> None:
+        labels = enumerate(layer.label for layer in diagram.layers)
+        self.width = max(CELL * place + text_width(label, FONT_SIZE) for place, label in labels)
+        self.above, self.below = 0.0, float(CELL * len(diagram.layers))
 
 
 class Row:
