@@ -10,8 +10,8 @@ from densenas.cli.app import execute
 from densenas.models.cards import cards
 from densenas.tasks.sr.bicubic import Bicubic, crop_to_multiple, reduce
 from densenas.tasks.sr.tiling import Enlarger
-from densenas.viz.figure import chart, describe, note, short_number
-from densenas.viz.style import BLUE, MUTED
+from densenas.viz.figure import chart, describe, note
+from densenas.viz.style import BLUE, MUTED, short_number
 
 DOCS = Path(__file__).parent
 

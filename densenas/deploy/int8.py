@@ -28,7 +28,7 @@ _PRODUCTS = ["Conv", "Gemm", "MatMul"]
 class Calibration(Protocol):
     """What quantising needs of a task."""
 
-    def representative_batches(self, seed: int) -> Iterator[Any]: ...
+    def one_pass(self, seed: int) -> Iterator[Any]: ...
 
     def inputs(self, batch: Any) -> Any: ...
 
@@ -68,7 +68,7 @@ def quantise(graph: bytes, flat: FlatModel, task: Calibration) -> bytes:
             raise DenseNASError(f"The task gives the model no {missing[0]}, as the example does.")
         return {name: named[name].numpy(force=True) for name in names}
 
-    feeds = map(feed, islice(task.representative_batches(seed=0), CALIBRATION_BATCHES))
+    feeds = map(feed, islice(task.one_pass(seed=0), CALIBRATION_BATCHES))
     reader = SimpleNamespace(get_next=partial(next, feeds, None))
     # Attention's masks and a LayerNorm's stream have outliers that would leave few levels.
     attends = any(node.op_type in ("LayerNormalization", "Softmax") for node in model.graph.node)

@@ -78,16 +78,12 @@ class BaseTask(ABC):
         """The same as `batches`, for training: a task may read ahead, and use the device."""
         return self.batches(part, seed, start)
 
-    def representative_batches(self, seed: int) -> Iterator[Batch]:
-        """Training batches of which the first few already stand for all."""
-        return self.batches("all", seed)
-
     def one_pass(self, seed: int) -> Iterator[Batch]:
         """Training batches in random order, with no sample twice.
 
         It ends with the samples. A task that draws new ones for ever, such as crops, never does.
         """
-        return self.representative_batches(seed)
+        return self.batches("all", seed)
 
     def describe(self) -> str:
         """The data in a few words, if the task can say."""

@@ -94,9 +94,6 @@ class Task(BaseTask):
             loader = self._train if part == "all" else loaders.split(self._train)[part == "alpha"]
         return loaders.stream(loader, seed, start)
 
-    def representative_batches(self, seed: int) -> Iterator[Batch]:
-        return loaders.stream(loaders.mixed(self._train), seed)
-
     def one_pass(self, seed: int) -> Iterator[Batch]:
         return loaders.epoch(loaders.each_once(self._train, seed), seed, 0)
 

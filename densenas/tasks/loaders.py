@@ -11,7 +11,6 @@ from torch.utils.data import (
     DataLoader,
     IterableDataset,
     RandomSampler,
-    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
     default_collate,
@@ -67,15 +66,6 @@ def split(loader: Iterable[Batch]) -> tuple[Iterable[Batch], Iterable[Batch]]:
         "A search trains α on samples of its own, and this training loader cannot be split. "
         "Pass them as Task(..., alpha=loader)."
     )
-
-
-def mixed(loader: Iterable[Batch]) -> Iterable[Batch]:
-    """In random order, if `loader` has a fixed one, which may go class by class."""
-    if isinstance(loader, Sequence):
-        return random.Random(0).sample(loader, len(loader))
-    if _can_resample(loader) and isinstance(loader.sampler, SequentialSampler):
-        return _resampled(loader, RandomSampler(loader.sampler))
-    return loader
 
 
 def each_once(loader: Iterable[Batch], seed: int) -> Iterable[Batch]:

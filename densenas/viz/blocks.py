@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from densenas.errors import DenseNASError, suggestion
+from densenas.graph import paths
 from densenas.space.genotype import Genotype
 
 WHOLE_NETWORK = "network"
@@ -12,17 +13,17 @@ WHOLE_NETWORK = "network"
 
 def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
     """The junctions of each block, by the path of its module, in the order in which blocks end."""
-    held = Counter(module for name in genotype.junctions for module in ancestors(name))
+    held = Counter(module for name in genotype.junctions for module in enclosing(name))
     homes = {
-        name: next((module for module in ancestors(name) if held[module] > 1), parent(name))
+        name: next((module for module in enclosing(name) if held[module] > 1), parent(name))
         for name in genotype.junctions
     }
     modules = set(homes.values())
     blocks: dict[str, list[str]] = {}
     for name, sources in genotype.junctions.items():
         read = _read_block(sources, modules)
-        home = read if read and homes[name] in ancestors(read) else homes[name]
-        home = _enclosing(name, sources, held) or home
+        home = read if read and homes[name] in enclosing(read) else homes[name]
+        home = _own_block(name, sources, held) or home
         blocks[home] = [*blocks.pop(home, []), name]
     return blocks
 
@@ -54,10 +55,10 @@ def find_block(wanted: str | int, modules: Iterable[str]) -> str:
 
 def names_within(module: str | int, names: Iterable[str]) -> list[str]:
     """The layers that are the module at this path, or lie in it."""
-    paths = {name: [name, *ancestors(name)] for name in names}
-    if found := [name for name, around in paths.items() if str(module) in around]:
+    homes = {name: paths.ancestors(name) for name in names}
+    if found := [name for name, around in homes.items() if str(module) in around]:
         return found
-    known = dict.fromkeys(path for around in paths.values() for path in reversed(around) if path)
+    known = dict.fromkeys(path for around in homes.values() for path in around if path)
     raise DenseNASError(f"There is no module '{module}'. {suggestion(str(module), known)}")
 
 
@@ -70,28 +71,27 @@ def sibling(source: str, module: str) -> str:
     return f"{module}.{source}" if module else source
 
 
-def ancestors(path: str) -> list[str]:
+def enclosing(path: str) -> list[str]:
     """The modules around `path`, from the innermost to the model itself, whose path is empty."""
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in reversed(range(len(parts)))]
+    return paths.ancestors(path)[-2::-1]
 
 
 def relative(path: str, module: str) -> str:
     """`path` without the modules that it has in common with `module`, but with no bare index."""
-    common = (module, *ancestors(module))
-    endings = [path.removeprefix(f"{outer}.") for outer in ancestors(path) if outer in common]
+    common = (module, *enclosing(module))
+    endings = [path.removeprefix(f"{outer}.") for outer in enclosing(path) if outer in common]
     return next((ending for ending in endings if not ending.split(".")[0].isdecimal()), path)
 
 
 def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:
     """The block that most of `sources` lie in: a DenseNet's transition ends the block before it."""
-    homes = [next((m for m in ancestors(source) if m in modules), None) for source in sources]
+    homes = [next((m for m in enclosing(source) if m in modules), None) for source in sources]
     return next((home for home in homes if homes.count(home) > len(homes) / 2), None)
 
 
-def _enclosing(junction: str, sources: Iterable[str], held: Counter[str]) -> str | None:
+def _own_block(junction: str, sources: Iterable[str], held: Counter[str]) -> str | None:
     """The module with no other junction that holds most of its sources, as RFDN's blocks do."""
-    own = [module for module in ancestors(junction) if module and held[module] == 1]
-    inside = [set(ancestors(source)) for source in sources]
+    own = [module for module in enclosing(junction) if module and held[module] == 1]
+    inside = [set(enclosing(source)) for source in sources]
     most = max(1, len(inside) / 2)
     return next((m for m in own if sum(m in around for around in inside) > most), None)

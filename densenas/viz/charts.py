@@ -6,10 +6,10 @@ from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
-from densenas.viz.figure import DASHED, chart, describe, note, short_number
+from densenas.viz.figure import DASHED, chart, describe, note
 from densenas.viz.history import TrialPoint as TrialPoint
 from densenas.viz.history import draw_best, draw_pareto, draw_trials
-from densenas.viz.style import BLUE, INK, MUTED
+from densenas.viz.style import BLUE, INK, MUTED, short_number
 
 
 def front_chart(

@@ -17,10 +17,9 @@ from densenas.viz.figure import (
     describe,
     encoded,
     legend_below,
-    short_number,
     styled,
 )
-from densenas.viz.style import BLUE, INK, MUTED, ORANGE, OTHERS
+from densenas.viz.style import BLUE, INK, MUTED, ORANGE, OTHERS, short_number
 
 Shares = Mapping[str, Mapping[str, float]]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from densenas.space.genotype import Genotype, State
-from densenas.viz.blocks import ancestors, relative, sibling, title
+from densenas.viz.blocks import enclosing, relative, sibling, title
 from densenas.viz.flow import Flow, NamesOnly, OutlineFlow
 
 Role = Literal["input", "searched", "fixed", "unit"]
@@ -57,7 +57,7 @@ class _Block:
         self.drawn_as: dict[Any, Any] = {}
         """The layer that stands for each junction, and for each value that a junction reads."""
         self.by_path: dict[str, Any] = {}
-        self.held = Counter(outer for name in self.junctions for outer in ancestors(name))
+        self.held = Counter(outer for name in self.junctions for outer in enclosing(name))
         for name in self.junctions:
             self._add_junction(name)
 
@@ -106,7 +106,7 @@ class _Block:
             if (earlier := self._earlier_junction(source, value)) is not None:
                 self.drawn_as[value] = earlier
             else:
-                inside = path in ancestors(source)
+                inside = path in enclosing(source)
                 label = relative(source, path) if inside else self._unit_label(source)
                 self._add(value, label, "unit", sibling(source, self.module))
                 self.paths[value] = source
@@ -122,15 +122,15 @@ class _Block:
         if (origin := self.flow.origin(value)) in self.drawn_as:
             return self.drawn_as[origin]
         names = sibling(source, self.module), source
-        paths = [path for name in names for path in (name, *ancestors(name))]
+        paths = [path for name in names for path in (name, *enclosing(name))]
         return next((self.by_path[path] for path in paths if path in self.by_path), None)
 
     def _unit_label(self, source: str) -> str:
-        inside = self.module and self.module in ancestors(source)
+        inside = self.module and self.module in enclosing(source)
         return relative(self._own_module(source, holding=0) if inside else source, self.module)
 
     def _own_module(self, path: str, *, holding: int) -> str:
         """The largest module around `path` with no other junction: `denselayer3`, for its conv."""
-        around = (self.module, *ancestors(self.module))
-        own = [m for m in ancestors(path) if self.held[m] == holding and m not in around]
+        around = (self.module, *enclosing(self.module))
+        own = [m for m in enclosing(path) if self.held[m] == holding and m not in around]
         return own[-1] if own else path

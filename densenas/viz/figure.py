@@ -14,7 +14,6 @@ from matplotlib.figure import Figure
 from densenas.files import atomic
 from densenas.viz import style
 from densenas.viz.canvas import Point, picture_format, printable
-from densenas.viz.style import short_number as short_number
 
 FORMATS = ("svg", "png", "pdf")
 DASHED = (0, (4, 3))

@@ -6,7 +6,7 @@ from typing import Any
 import networkx as nx
 
 from densenas.space.genotype import Genotype, Outline
-from densenas.viz.blocks import ancestors, parent, sibling
+from densenas.viz.blocks import enclosing, parent, sibling
 
 
 class NamesOnly:
@@ -99,4 +99,4 @@ Flow = NamesOnly | OutlineFlow
 
 
 def _with_ancestors(names: set[str]) -> set[str]:
-    return {path for name in names for path in (name, *ancestors(name))}
+    return {path for name in names for path in (name, *enclosing(name))}

@@ -138,6 +138,8 @@ def _shortened(names: list[str]) -> tuple[str, list[str]]:
     paths = [name.split(".") for name in names]
     levels = zip(*(path[:-1] for path in paths), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+    while shared and any(path[shared].isdecimal() for path in paths):  # no bare index
+        shared -= 1
     return ".".join(paths[0][:shared]), [".".join(path[shared:]) or "network" for path in paths]
 
 

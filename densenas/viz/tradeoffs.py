@@ -11,10 +11,9 @@ from densenas.viz.figure import (
     describe,
     encoded,
     legend_below,
-    short_number,
     styled,
 )
-from densenas.viz.style import BLUE, INK, MUTED, ORANGE
+from densenas.viz.style import BLUE, INK, MUTED, ORANGE, short_number
 
 _MARKS: dict[str, dict[str, Any]] = {
     "each budget, not retrained": {"marker": ".", "color": "#a3abb8", "ls": "-", "lw": 1.3},

@@ -92,7 +92,8 @@ def test_sequences_of_unequal_length_are_scored_by_token_or_by_sequence_as_the_f
 
 
 def test_pictures_of_unequal_size_give_the_f1_of_all_their_pixels():
-    model = nn.Conv2d(1, 2, 1)
+    model = nn.Conv2d(1, 2, 1, bias=False)
+    model.weight.data = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1)
     pictures = [torch.randn(1, 1, *size) * 3 + n for n, size in enumerate([(4, 6), (9, 3), (2, 2)])]
     val = [(x, (x[:, 0] > 1).long()) for x in pictures]
     pixels = torch.cat([x.flatten() for x in pictures]).view(-1, 1, 1, 1)

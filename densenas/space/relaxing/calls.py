@@ -78,9 +78,3 @@ def flatten(value: Any, kind: Any = object) -> list:
     found: list = []
     map_nested(found.append, value)
     return [item for item in found if isinstance(item, kind)]
-
-
-def ancestors(path: str) -> list[str]:
-    """The paths of a module and of those around it, from the root's empty one."""
-    parts = path.split(".") if path else []
-    return [".".join(parts[:count]) for count in range(len(parts) + 1)]

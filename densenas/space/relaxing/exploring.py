@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from torch import fx, nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.paths import ancestors
 from densenas.space.channelwise import NORMS
 from densenas.space.junction import Junction
-from densenas.space.relaxing.calls import Decision, Trace, ancestors
+from densenas.space.relaxing.calls import Decision, Trace
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.merging import Unexplained, merge
 from densenas.space.relaxing.sites import LAYERS, find_sites

@@ -1,18 +1,18 @@
 """Gives junctions to a model that was written without them."""
 
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from densenas.errors import DenseNASError, suggestion
+from densenas.errors import DenseNASError
+from densenas.graph.paths import path_matcher
 from densenas.graph.running import devices_of, placed_like, seeded
 from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
 from densenas.space.relaxing import checking
-from densenas.space.relaxing.calls import Trace, ancestors
+from densenas.space.relaxing.calls import Trace
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.exploring import Explorer, weight_uses
 from densenas.space.relaxing.merging import MODE
@@ -58,7 +58,10 @@ def relax(
         raise DenseNASError(f"relax takes a torch.nn.Module, not a {type(model).__name__}.")
     example = Example.of(model, example_input)
     example.bind(model)
-    included, excluded = _matcher(model, include, empty=True), _matcher(model, exclude, empty=False)
+    included, excluded = (
+        path_matcher(model, include, empty=True),
+        path_matcher(model, exclude, empty=False),
+    )
     with torch.inference_mode(False), seeded(0, *devices_of(model)):
         return _relax(
             Subject(model), example, excluded, lambda name: included(name) and not excluded(name)
@@ -149,20 +152,6 @@ def _assemble(
         if module is relaxed or type(module) is nn.Module:
             module.training = parts.get(path, model).training
     return relaxed
-
-
-def _matcher(model: nn.Module, names: Iterable[str], *, empty: bool) -> Callable[[str], bool]:
-    """Tells whether a path lies in one of `names`. With no names, the answer is `empty`."""
-    patterns = [names] if isinstance(names, str) else list(names)
-    paths = [path for path, _ in model.named_modules() if path]
-    matched = set()
-    for pattern in patterns:
-        if not (found := [path for path in paths if fnmatchcase(path, pattern)]):
-            raise DenseNASError(
-                f"The model has no module '{pattern}'. {suggestion(pattern, paths)}"
-            )
-        matched.update(found)
-    return lambda path: not matched.isdisjoint(ancestors(path)) if patterns else empty
 
 
 def _nothing_to_search(left: dict[str, str]) -> DenseNASError:
