@@ -38,6 +38,8 @@ class Canvas:
         self, start: Point, text: str, size: float, colour: str, *, bold: bool = False
     ) -> None:
         """One line, from `start` to the right."""
+        if not text:  # Graphviz sometimes crashes as it frees an empty line.
+            return
         width = text_width(text, size, bold=bold)
         self.box(
             (start[0] + width / 2, start[1]),

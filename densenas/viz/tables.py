@@ -196,5 +196,4 @@ def _draw_cell(canvas: Canvas, cell: _Cell, start: Point, name: str) -> None:
                 look = {"tooltip": literal(f"{name}: {cell.text}"), "class": kind}
                 canvas.patch(start, (max(BAR * share, 0.5), 8), colour, **look)
         left += BAR + 4
-    if cell.text:
-        canvas.text((left, y), cell.text, SIZE, cell.colour)
+    canvas.text((left, y), cell.text, SIZE, cell.colour)

@@ -98,3 +98,9 @@ def test_a_genotype_with_no_junction_lists_its_changes(shrunk):
 
 def test_the_report_s_pictures_repeat_exactly(shrunk):
     assert layers_picture(shrunk.layers) == layers_picture(shrunk.layers)
+
+
+def test_no_line_is_empty_since_graphviz_may_crash_on_one(tmp_path, shrunk):
+    densenas.plot(shrunk, tmp_path / "layers.dot")
+    dot = (tmp_path / "layers.dot").read_text(encoding="utf-8")
+    assert r'label="Inputs\l"' in dot and r'label="\l"' not in dot
