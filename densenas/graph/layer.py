@@ -98,6 +98,11 @@ class Layer:
         return math.prod(self.kernel)
 
     @property
+    def may_split(self) -> bool:
+        """Whether the last side of its kernel can become a layer of its own."""
+        return self.is_replaceable and self.kernel[-1:] > (1,)
+
+    @property
     def dim(self) -> int:
         """The dimension of the channels in its input and its output."""
         return 1 if self.is_convolution else -1

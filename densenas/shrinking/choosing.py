@@ -13,7 +13,7 @@ import numpy as np
 from densenas.graph.layer import Layer
 from densenas.graph.network import Family
 from densenas.graph.tape import Value
-from densenas.shrinking.plan import Move, Plan
+from densenas.shrinking.plan import Bottleneck, Move, Plan
 from densenas.shrinking.pricing import Prices, Shape, shape_of
 from densenas.shrinking.sensitivity import Sensitivity, Surgeon, padded
 from densenas.space.genotype import State
@@ -303,31 +303,32 @@ class Chooser:
     # Rank
 
     def _ranks(self, layer: Layer, need: float) -> Iterator[Offer]:
-        shape, surgeon = self.shapes[layer], self.surgeons[layer]
-        if shape.pointwise:
-            return
-        tails = surgeon.sensitivity.tails
-        most = min(shape.rank or shape.outputs, shape.full * layer.taps, len(tails) - 1)
-        block = self.leaning.alignment(min(len(layer.outputs), layer.taps * len(layer.inputs)))
-        ranks = [*range((most - 1) // block * block, 0, -block)] or [*range(most - 1, 0, -1)]
-        options = []
-        for rank in ranks:
-            saving, factor = self._reshaped(layer, shape._replace(rank=rank))
-            loss = self.leaning.moves["rank"] * factor * (tails[rank] - tails[most] + 1e-30)
-            if saving > 0:
-                options.append((rank, loss, saving))
+        shape, options = self.shapes[layer], []
+        for split, tails in self.surgeons[layer].sensitivity.tails.items():
+            if shape.pointwise or (shape.rank and shape.rank.split != split):
+                continue
+            side = layer.kernel[-1] if split else 1
+            most = min(shape.outputs * side, shape.full * layer.taps // side, len(tails) - 1)
+            most = min(most, shape.rank.rank) if shape.rank else most
+            block = self.leaning.alignment(min(len(layer.outputs), len(tails) - 1))
+            ranks = [*range((most - 1) // block * block, 0, -block)] or [*range(most - 1, 0, -1)]
+            for rank in ranks:
+                saving, factor = self._reshaped(layer, shape._replace(rank=Bottleneck(rank, split)))
+                loss = self.leaning.moves["rank"] * factor * (tails[rank] - tails[most] + 1e-30)
+                if saving > 0:
+                    options.append((Bottleneck(rank, split), loss, saving))
         # The lower convex hull, for at most a quarter of the way beyond its first corner.
         lost, saved, floor = 0.0, 0.0, 0.0
         while options:
-            rank, loss, saving = min(options, key=lambda o: (o[1] - lost) / min(o[2] - saved, need))
-            take = partial(self._lower_rank, layer, rank)
+            best, loss, saving = min(options, key=lambda o: (o[1] - lost) / min(o[2] - saved, need))
+            take = partial(self._lower_rank, layer, best)
             yield Offer(loss - lost, saving - saved, layer if saved else frozenset([layer]), take)
-            lost, saved, floor = loss, saving, floor or 0.75 * rank
-            options = [o for o in options if floor <= o[0] < rank and o[2] > saved]
+            lost, saved, floor = loss, saving, floor or 0.75 * best.rank
+            options = [o for o in options if o[0].split == best.split and o[0].rank >= floor and o[2] > saved]
 
-    def _lower_rank(self, layer: Layer, rank: int) -> None:
+    def _lower_rank(self, layer: Layer, bottleneck: Bottleneck) -> None:
         if "pointwise" not in self.plan.states_of(layer):
-            self.plan.ranks[layer.name] = min(rank, self.plan.ranks.get(layer.name, rank))
+            self.plan.ranks[layer.name] = min(bottleneck, self.plan.ranks.get(layer.name, bottleneck))
 
 
 def smallest(dense: Plan, prices: Prices, leaning: Leaning) -> Plan:
@@ -352,8 +353,10 @@ def smallest(dense: Plan, prices: Prices, leaning: Leaning) -> Plan:
     for layer in plan.live_layers():
         shape, price = shape_of(plan, layer), prices.layers[layer.name]
         may_factorise = "rank" in moves and layer.is_replaceable and layer in layers
-        if may_factorise and shape.full and price(shape._replace(rank=1)) < price(shape):
-            plan.ranks[layer.name] = 1
+        if may_factorise and shape.full:
+            options = [None, Bottleneck(1), *[Bottleneck(1, True)] * layer.may_split]
+            if least_rank := min(options, key=lambda own: price(shape._replace(rank=own))):
+                plan.ranks[layer.name] = least_rank
     return plan
 
 

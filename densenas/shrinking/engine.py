@@ -127,7 +127,7 @@ class Engine:
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
-        return {layer: Sensitivity(own) for layer, own in self.statistics.items()}
+        return {layer: Sensitivity(layer, own) for layer, own in self.statistics.items()}
 
     def _leaning(self, meter: Meter, moves: Collection[Move]) -> Leaning:
         return Leaning(

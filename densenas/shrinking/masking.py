@@ -13,7 +13,7 @@ from densenas.graph.layer import Layer
 from densenas.graph.running import call
 from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
 from densenas.shrinking.plan import Plan
-from densenas.space.thin_layers import low_rank_factors
+from densenas.space.thin_layers import of_low_rank
 
 
 class Fit(NamedTuple):
@@ -127,10 +127,8 @@ def unrepaired(plan: Plan) -> Fits:
     fits = {}
     for name, layer in plan.network.layers.items():
         if name in plan.ranks or not plan.features(layer).all():
-            matrix = kept_matrix(plan, layer)
-            if name in plan.ranks:
-                matrix = torch.matmul(*low_rank_factors(matrix[0], plan.ranks[name]))[None]
-            fits[name] = Fit(layer.as_weight(matrix))
+            weight = layer.as_weight(kept_matrix(plan, layer))
+            fits[name] = Fit(of_low_rank(weight, *plan.ranks[name]) if name in plan.ranks else weight)
     return fits
 
 

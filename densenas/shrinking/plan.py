@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
@@ -14,6 +14,12 @@ Move = Literal["connection", "width", "heads", "branch", "rank"]
 MOVES: tuple[Move, ...] = get_args(Move)
 
 
+class Bottleneck(NamedTuple):
+    rank: int
+    split: bool = False
+    """The last side of the kernel comes behind the bottleneck, and the others before it."""
+
+
 @dataclass
 class Plan:
     network: Network = field(repr=False)
@@ -21,7 +27,7 @@ class Plan:
     """For each unit."""
     states: dict[str, tuple[State, ...]] = field(default_factory=dict)
     """For each source of the layers that do not read all in full."""
-    ranks: dict[str, int] = field(default_factory=dict)
+    ranks: dict[str, Bottleneck] = field(default_factory=dict)
     branches: set[str] = field(default_factory=set)
     """The layers that read nothing, and write only their bias."""
 

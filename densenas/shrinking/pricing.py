@@ -1,8 +1,9 @@
 """What a plan costs, and what each of its moves would save."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 from densenas.graph.layer import Layer
 from densenas.graph.network import Network
 from densenas.graph.tape import Op, Value
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.plan import Bottleneck, Plan
 
 MOVED_VALUE = 24
 """Reading or writing a value takes about as long as this many multiply-adds."""
@@ -39,13 +40,13 @@ class Shape(NamedTuple):
     pointwise: int
     cut: int
     outputs: int
-    rank: int | None
+    rank: Bottleneck | None
 
 
 @dataclass(frozen=True)
 class LayerPrice:
-    kernel: Bilinear
-    pointwise: Bilinear
+    parts: Mapping[str, Bilinear]
+    """By the names of `parts_of`."""
     carrying: float = 0.0
     """For each channel that passes the concatenation and the steps that only this layer reads."""
     slicing: float = 0.0
@@ -58,9 +59,48 @@ class LayerPrice:
         return self.of_weights(shape) + each * (shape.full + shape.pointwise)
 
     def of_weights(self, shape: Shape) -> float:
-        full, pointwise, _, outputs, rank = shape
-        first = self.kernel(full, rank or outputs) + self.pointwise(pointwise, rank or outputs)
-        return first + (self.pointwise(rank, outputs) if rank else 0)
+        full, pointwise, _, outputs, bottleneck = shape
+        if bottleneck is None:
+            total = self.parts["whole"](full, outputs)
+            return total + self.parts["centre"](pointwise, outputs) if pointwise else total
+        first, second = ("front", "side") if bottleneck.split else ("whole", "point")
+        return self.parts[first](full, bottleneck.rank) + self.parts[second](bottleneck.rank, outputs)
+
+
+class Part(NamedTuple):
+    """A convolution that a layer may become, or become in part."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    behind: tuple[int, ...]
+    """The strides of what comes before it."""
+    positions: int
+    """How many multiply-adds each of its weights takes part in, on the tape."""
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+
+def parts_of(layer: Layer) -> dict[str, Part]:
+    """The layer, its centre tap, the 1×1 behind a bottleneck, and the halves of a split one."""
+    ones, kernel = (1,) * len(layer.kernel), layer.kernel
+    strides = tuple(stride for stride, _, _ in layer.geometry()) if kernel else ()
+    parts = {"whole": Part(kernel, strides, ones, layer.positions)}
+    if layer.has_pointwise:
+        parts["centre"] = Part(ones, strides, ones, layer.rows)
+    if layer.is_replaceable:
+        parts["point"] = Part(ones, ones, strides, layer.rows)
+    if layer.may_split:
+        ends = [(op.activations[0].shape[-1], op.outputs[0].shape) for op in layer.calls]
+        rows = sum(last * math.prod(output[:-1]) for last, output in ends) // len(layer.outputs)
+        parts["front"] = Part((*kernel[:-1], 1), (*strides[:-1], 1), ones, rows)
+        parts["side"] = Part((*ones[1:], kernel[-1]), (*ones[1:], strides[-1]), parts["front"].strides, layer.rows)
+    return parts
+
+
+def _by_part(layer: Layer, price: Callable[[Part], Bilinear]) -> dict[str, Bilinear]:
+    return {name: price(part) for name, part in parts_of(layer).items()}
 
 
 def shape_of(plan: Plan, layer: Layer) -> Shape:
@@ -142,15 +182,15 @@ def parameter_prices(network: Network) -> Prices:
     for name, layer in network.layers.items():
         del sizes[str(layer.weight.name)]
         carried = sum(sizes.pop(own, 0) for own in (layer.join.tensors if layer.join else ()))
-        kernel, centre = Bilinear(per_pair=layer.taps), Bilinear(per_pair=1)
-        layers[name] = LayerPrice(kernel, centre, carried / len(layer.inputs))
+        parts = _by_part(layer, lambda part: Bilinear(per_pair=part.taps))
+        layers[name] = LayerPrice(parts, carried / len(layer.inputs))
     return Prices(network, layers, [(size, held[name]) for name, size in sizes.items()])
 
 
 def multi_add_prices(network: Network) -> Prices:
     """For the input of the tape."""
     layers = {
-        name: LayerPrice(Bilinear(per_pair=own.taps * own.positions), Bilinear(per_pair=own.rows))
+        name: LayerPrice(_by_part(own, lambda part: Bilinear(per_pair=part.taps * part.positions)))
         for name, own in network.layers.items()
     }
     return Prices(network, layers, _products(network))
@@ -159,21 +199,21 @@ def multi_add_prices(network: Network) -> Prices:
 def rough_time_prices(network: Network) -> Prices:
     """Multiply-adds and the traffic of values: a guess at time that needs no stopwatch."""
 
-    def kernel(layer: Layer, taps: int) -> Bilinear:
-        traffic = MOVED_VALUE * layer.rows
-        return Bilinear(0, traffic * layer.groups, traffic, taps * layer.positions)
+    def kernel(layer: Layer, part: Part) -> Bilinear:
+        traffic = MOVED_VALUE * part.positions
+        return Bilinear(0, traffic * layer.groups, traffic, part.taps * part.positions)
 
     return time_prices(network, kernel, 2 * MOVED_VALUE, 2 * MOVED_VALUE, 1)
 
 
 def time_prices(
     network: Network,
-    kernel: Callable[[Layer, int], Bilinear],
+    kernel: Callable[[Layer, Part], Bilinear],
     per_value: float,
     per_copy: float,
     per_multi_add: float,
 ) -> Prices:
-    """`kernel` gives the time of a layer with so many taps: its own, or one.
+    """`kernel` gives the time of each part of a layer.
 
     The rates are for a value that another operation writes, one that is sliced out for a layer,
     and a multiply-add between two activations.
@@ -183,8 +223,7 @@ def time_prices(
         carried = [layer.join.op, *layer.join.steps] if layer.join else []
         values = sum(math.prod(op.outputs[0].shape) for op in carried if others.pop(op, 0) is None)
         layers[name] = LayerPrice(
-            kernel(layer, layer.taps),
-            kernel(layer, 1),
+            _by_part(layer, partial(kernel, layer)),
             per_value * values / len(layer.inputs),
             per_copy * math.prod(layer.calls[0].activations[0].shape) / len(layer.inputs),
             drops_cuts=layer.join is not None,

@@ -63,7 +63,7 @@ def changes_of(plan: Plan, *, connections: bool = True) -> dict[str, Change]:
             drafts[name]["removed"] = True
         else:
             if name in plan.ranks:
-                drafts[name]["rank"] = plan.ranks[name]
+                drafts[name] |= plan.ranks[name]._asdict()
             given = carried.get(layer, plan.keep[layer.inputs])
             full, pointwise = (plan.reading(layer, state)[given] for state in ("full", "pointwise"))  # type: ignore[arg-type]
             if connections and not full.all():

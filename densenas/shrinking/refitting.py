@@ -1,16 +1,19 @@
 """Fits one layer, from what it reads now to what the original wrote."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from densenas.graph.layer import Layer
+from densenas.shrinking.bottlenecks import by_side, directions, split_whitened
 from densenas.shrinking.masking import Fit, kept_matrix
 from densenas.shrinking.measuring import Statistics
-from densenas.shrinking.moments import Moments, cholesky, gram, rough
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.moments import Moments, cholesky, rough
+from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.sampling import inverse_slope
 
 ROUNDS, RECTIFIED_ROUNDS = int(os.environ.get("RNDS", 2)), int(os.environ.get("RELU", 4))
@@ -43,31 +46,77 @@ def refit(
     """Least squares, damped towards the original weights. Takes `rows.features` for its own use."""
     matrix, weights = kept_matrix(plan, layer).float(), rows.weights / rows.weights.sum()
     kept = torch.from_numpy(plan.keep[layer.outputs]).to(matrix.device)
-    centred = layer.offset is not None
+    centred, bottleneck = layer.offset is not None, plan.ranks.get(layer.name)
 
     def grouped(values: Tensor) -> Tensor:
         return values.view(len(values), layer.groups, -1).transpose(0, 1)
 
-    error, parts = grouped(rows.wanted * kept), list[_Block]()
+    parts = []
     for indices in blocks:
         whole = len(indices) == matrix.shape[2]
         features = rows.features if whole else rows.features.index_select(2, indices)
+        parts.append(_Block.of(features, matrix[..., indices], weights, centred))
+    room = None if quick else _room(layer, rows.targets)
+    room = room and (grouped(room[0][None]), grouped(room[1]))
+    wanted, solve = grouped(rows.wanted * kept), partial(_solve, weights=weights, centred=centred)
+    rounds = 1 if quick else ROUNDS if room is None else RECTIFIED_ROUNDS
+    if bottleneck is None:
+        level = solve(parts, wanted, room, rounds)
+    else:
+        level = solve(parts, wanted, None, ROUNDS if room is None and not quick else 1)
+        inner, spread = _through(bottleneck, layer, parts, statistics)
+        if room is not None:
+            level = solve([inner], wanted, room, rounds)
+        for part, weight in zip(parts, spread(inner.weight).split([len(own) for own in blocks], 2), strict=True):
+            part.weight.copy_(weight)
+    for indices, part in zip(blocks, parts, strict=True):
+        matrix[..., indices] = part.weight
+        level -= part.mean @ part.weight.mT
+    like = layer.weight.constant
+    weight = layer.as_weight(matrix * kept.view(layer.groups, -1, 1)).to(like)
+    return Fit(weight, level.flatten().to(like) if centred else None)
+
+
+class _Block(NamedTuple):
+    """Some features, and the part of the weight that reads them."""
+
+    features: Tensor
+    """Less their mean."""
+    weight: Tensor
+    mean: Tensor
+    covariance: Tensor
+    """Damped."""
+    factor: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor, weight: Tensor, weights: Tensor, centred: bool) -> "_Block":
         moments = Moments(centred=centred)
         moments.add(features, weights)
         mean, covariance = moments.result()
-        parts.append(_Block(indices, rough(features.sub_(mean)), mean, cholesky(covariance)))
-        error -= parts[-1].features @ rough(matrix[..., indices]).mT
-    level = torch.zeros_like(error[:, :1])
-    room = None if quick else _room(layer, rows.targets)
-    rounds = 1 if quick else ROUNDS if room is None else RECTIFIED_ROUNDS
+        return cls(rough(features.sub_(mean)), weight, mean, covariance, cholesky(covariance))
+
+
+def _solve(
+    parts: list[_Block],
+    wanted: Tensor,
+    room: tuple[Tensor, Tensor] | None,
+    rounds: int,
+    weights: Tensor,
+    centred: bool,
+) -> Tensor:
+    """Changes the weights of `parts` in place, and returns the mean of the output."""
+    error, level = wanted.clone(), torch.zeros_like(wanted[:, :1])
+    for part in parts:
+        error -= part.features @ rough(part.weight).mT
     for done in range(rounds):
         # `error` is what the output lacks, and `due` is the part of that which matters.
-        due = error.clone()
         if done and room is not None:
             # Where the ReLU gave zero, any output below zero is right.
-            signs, slack = grouped(room[0][None]), grouped(room[1])
-            due = torch.where(slack > 0, (due * signs + slack).clamp_max_(0) * signs, due)
+            signs, slack = room
+            due = torch.where(slack > 0, torch.addcmul(slack, error, signs).clamp_max_(0).mul_(signs), error)
             due *= OVERSHOOT
+        else:
+            due = error.clone()
         shift = (weights @ due)[:, None] * centred
         level += shift
         error -= shift
@@ -75,26 +124,12 @@ def refit(
         for part in parts:
             pull = rough(due * weights[:, None]).mT @ part.features
             change = torch.cholesky_solve(pull.float().mT, part.factor)
-            matrix[..., part.indices] += change.mT
+            part.weight.add_(change.mT)
             if done + 1 < rounds or part is not parts[-1]:
                 added = part.features @ rough(change)
                 error -= added
                 due -= added
-    matrix *= kept.view(layer.groups, -1, 1)
-    if layer.name in plan.ranks:
-        matrix = _through_bottleneck(matrix, parts, statistics, plan.ranks[layer.name])
-    offset = level - sum(part.mean @ matrix[..., part.indices].mT for part in parts)
-    like = layer.weight.constant
-    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like) if centred else None)
-
-
-class _Block(NamedTuple):
-    indices: Tensor
-    features: Tensor
-    """Less their mean."""
-    mean: Tensor
-    factor: Tensor
-    """The Cholesky factor of their damped covariance."""
+    return level
 
 
 def _room(layer: Layer, targets: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -106,23 +141,40 @@ def _room(layer: Layer, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     return sequel.slope.sign(), below.clamp_min_(0).mul_(inverse_slope(sequel.slope).abs())
 
 
-def _through_bottleneck(
-    matrix: Tensor, parts: list[_Block], statistics: Statistics, rank: int
-) -> Tensor:
-    """The matrix of that rank with the least loss: a projection of the outputs, weighted by G."""
-    whitened = torch.cat([matrix[..., part.indices] @ part.factor for part in parts], 2)
-    weighted = statistics.weighted(whitened)[0]
-    if len(weighted) <= weighted.shape[1]:
-        left = _top(gram(weighted.T[None])[0], rank)
-        right = torch.nn.functional.normalize(weighted.T @ left, dim=0, eps=1e-30)
+def _through(
+    bottleneck: Bottleneck, layer: Layer, parts: list[_Block], statistics: Statistics
+) -> tuple[_Block, Callable[[Tensor], Tensor]]:
+    """The best bottleneck for the weights of `parts`, as the block of its second half.
+
+    The function turns a weight of that block into one over all the features.
+    """
+    side, taps = (layer.kernel[-1], layer.taps) if bottleneck.split else (1, 1)
+    if bottleneck.split:
+        (part,) = parts
+        whitened, factor = split_whitened(statistics.weighted(part.weight)[0], part.covariance[0], taps, side)
+        factors = [factor]
     else:
-        right = _top(gram(weighted[None])[0], rank)
-    # In whitened features, the bottleneck reads the directions `right`.
-    reads = torch.zeros(matrix.shape[2], right.shape[1], device=matrix.device)
-    for part, own in zip(parts, right.split([len(part.indices) for part in parts]), strict=True):
-        reads[part.indices] = torch.linalg.solve_triangular(part.factor[0].T, own, upper=True)
-    return (whitened @ right) @ reads.T
+        whitened = statistics.weighted(torch.cat([own.weight @ own.factor for own in parts], 2))[0]
+        factors = [own.factor[0] for own in parts]
+    found = directions(whitened, bottleneck.rank).split([len(own) for own in factors])
+    reads = [torch.linalg.solve_triangular(a.T, b, upper=True) for a, b in zip(factors, found, strict=True)]
 
+    def first_half(features: Tensor, read: Tensor) -> Tensor:
+        return (by_side(features, taps, side) @ read).flatten(-2)
 
-def _top(square: Tensor, rank: int) -> Tensor:
-    return torch.linalg.eigh(square.cpu())[1][:, -rank:].to(square.device)
+    covariance: Any = 0
+    cross: Any = 0
+    features: Any = 0
+    for part, read in zip(parts, reads, strict=True):
+        across = first_half(part.covariance, read)
+        covariance, cross = covariance + first_half(across.mT, read), cross + part.weight @ across
+        features = features + first_half(part.features, rough(read))
+    covariance.diagonal(dim1=1, dim2=2).add_(1e-6)  # the directions are of unit variance, or zero
+    factor = cholesky(covariance)
+    weight = torch.cholesky_solve(cross.mT, factor).mT
+
+    def spread(weight: Tensor) -> Tensor:
+        each = weight.unflatten(2, (side, -1)) @ torch.cat(reads).T
+        return each.unflatten(3, (taps // side, -1)).transpose(2, 3).flatten(2)
+
+    return _Block(features, weight, weight.new_zeros(()), covariance, factor), spread

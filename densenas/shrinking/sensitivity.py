@@ -4,45 +4,41 @@ Removing the features S and refitting the rest adds tr(G · W_S · ((A⁻¹)_SS)
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from densenas.graph.layer import Layer
+from densenas.shrinking.bottlenecks import SPLIT_REFIT, split_whitened, tails
 from densenas.shrinking.measuring import Statistics
-from densenas.shrinking.moments import cholesky, gram
+from densenas.shrinking.moments import cholesky
 
 
 class Sensitivity:
     """What is known of a layer before any move. Choosers share it."""
 
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, layer: Layer, statistics: Statistics) -> None:
         self.statistics = statistics
         self.weights, self.inverses = list[Tensor](), list[Tensor]()
-        self.indices, self._whitened = list[np.ndarray](), list[Tensor]()
-        self.energy = 0.0
-        """The loss of reading nothing."""
+        self.indices, whitened = list[np.ndarray](), list[Tensor]()
+        self.tails: dict[bool, np.ndarray] = {}
+        """The loss of a bottleneck by its rank from 0, for a plain one and for a split one."""
+        may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
             indices, covariance = statistics.blocks.pop(0)
-            weight, factor = (
-                statistics.weighted(statistics.matrix[..., indices]),
-                cholesky(covariance),
-            )
-            self._whitened.append(weight @ factor)
-            self.energy += float(self._whitened[-1].square().sum())
+            weight, factor = statistics.weighted(statistics.matrix[..., indices]), cholesky(covariance)
+            if may_split and len(indices) % layer.taps == 0:
+                split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
+                self.tails[True] = SPLIT_REFIT * tails(split)
+            whitened.append(weight @ factor)
             self.weights.append(weight.mT.contiguous())
             self.inverses.append(torch.cholesky_inverse(factor))
             self.indices.append(indices.cpu().numpy())
-
-    @cached_property
-    def tails(self) -> np.ndarray:
-        """The loss of a bottleneck, by its rank from 0."""
-        whitened = torch.cat(self._whitened, 2)
-        self._whitened = []
-        square = gram(whitened if whitened.shape[1] > whitened.shape[2] else whitened.mT)[0]
-        values = torch.linalg.eigvalsh(square.cpu()).clamp_min(0).double().numpy()
-        return np.append(values.cumsum()[::-1], 0)
+        self.energy = sum(float(own.square().sum()) for own in whitened)
+        """The loss of reading nothing."""
+        if layer.is_replaceable:
+            self.tails[False] = tails(torch.cat(whitened, 2)[0])
 
 
 class Surgeon:

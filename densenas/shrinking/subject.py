@@ -16,7 +16,7 @@ from densenas.graph.paths import ancestors, path_matcher
 from densenas.graph.running import call, mode, placed_like
 from densenas.graph.tape import Op, record
 from densenas.shrinking.masking import Fits, with_fits
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.recipe import changes_of
 from densenas.shrinking.resizing import resizes_for
 from densenas.space.changes import Change, indices, spans
@@ -130,7 +130,7 @@ class Supernet(Subject):
                 plan.states[layer.name] = tuple(states.values())
         for path, change in genotype.changes.items():
             if change.rank and "pointwise" not in plan.states.get(path, ()):
-                plan.ranks[path] = change.rank
+                plan.ranks[path] = Bottleneck(change.rank, change.split)
             if change.removed:
                 plan.branches.add(path)
             for name, kept in change.keep.items():

@@ -58,7 +58,7 @@ def summaries(plan: Plan, barred: Mapping[Suspect, str], scale: float) -> tuple[
                 (share * max(groups, 1) * (now.full + now.pointwise), layer.groups * before.full),
                 (share * now.outputs, before.outputs),
                 share * now.pointwise,
-                None if removed else now.rank,
+                None if removed or not now.rank else now.rank.rank,
                 removed,
                 (share * round(weights.of_weights(now)), round(weights.of_weights(before))),
                 (

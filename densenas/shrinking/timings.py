@@ -12,7 +12,7 @@ from densenas.graph.cost import count
 from densenas.graph.layer import Layer
 from densenas.graph.tape import record
 from densenas.shrinking.plan import Plan
-from densenas.shrinking.pricing import Bilinear, Prices, time_prices
+from densenas.shrinking.pricing import Bilinear, Part, Prices, parts_of, time_prices
 from densenas.shrinking.subject import Subject
 
 BLOCK = 16
@@ -32,10 +32,10 @@ def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> 
         if op.place.ordinal == 0 and op.activations
     }
     probes = {
-        (layer, taps): list(_probes(layer, taps, shapes[layer.calls[0].place]))
+        (layer, part): list(_probes(layer, part, shapes[layer.calls[0].place]))
         for layer in network.layers.values()
         if layer.calls[0].place in shapes
-        for taps in {layer.taps, 1}
+        for part in parts_of(layer).values()
     }
     seconds = probe_seconds(
         {probe for own in probes.values() for probe in own}, watch.runtime, watch.device
@@ -46,8 +46,8 @@ def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> 
     }
 
     def priced(per_value: float, per_multi_add: float, share: float = 1.0) -> Prices:
-        def kernel(layer: Layer, taps: int) -> Bilinear:
-            return Bilinear(*(share * term for term in kernels.get((layer, taps), Bilinear())))
+        def kernel(layer: Layer, part: Part) -> Bilinear:
+            return Bilinear(*(share * term for term in kernels.get((layer, part), Bilinear())))
 
         # A slice is copied, and then joined with the others.
         return time_prices(network, kernel, per_value, 2 * per_value, per_multi_add)
@@ -63,25 +63,24 @@ def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> 
     return prices
 
 
-def _probes(layer: Layer, taps: int, shape: tuple[int, ...]) -> Iterator[Probe]:
+def _probes(layer: Layer, part: Part, shape: tuple[int, ...]) -> Iterator[Probe]:
     """The corners of a rectangle of inputs and outputs. A grouped layer has only its own size."""
 
     def widths(width: int) -> list[int]:
         half = width // 2 // BLOCK * BLOCK or width // 2
         return [width, half] if half and layer.groups == 1 else [width]
 
-    is_kernel = taps > 1
-    sides = layer.geometry() if layer.is_convolution else []
+    sides = tuple(math.ceil(n / stride) for n, stride in zip(shape[2:], part.behind, strict=False))
     for inputs in widths(len(layer.inputs)):
         for outputs in widths(len(layer.outputs)):
             yield Probe(
                 rows=shape[0] if layer.is_convolution else math.prod(shape[:-1]),
-                sides=shape[2:] if layer.is_convolution else (),
+                sides=sides,
                 inputs=inputs,
                 outputs=outputs,
                 groups=layer.groups,
-                kernel=layer.kernel if is_kernel else (1,) * len(sides),
-                strides=tuple(stride for stride, _, _ in sides),
+                kernel=part.kernel,
+                strides=part.strides,
                 is_transposed=layer.is_transposed and layer.is_convolution,
             )
 

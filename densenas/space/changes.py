@@ -33,6 +33,9 @@ class Change(Settings):
     pointwise: Ranges | None = None
     """Those that it reads through the centre tap. With neither, it reads all in full."""
     rank: PositiveInt | None = None
+    """The channels of a bottleneck: the kernel writes them, and a 1×1 reads them."""
+    split: bool = False
+    """The last side of the kernel comes behind the bottleneck: a 3×1 writes it, a 1×3 reads it."""
     calls: list[Resize] = Field(default=[])
 
     def to_dict(self) -> dict[str, Any]:

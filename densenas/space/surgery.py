@@ -109,11 +109,12 @@ def _replacement(module: Any, path: str, change: Change, fill: bool) -> nn.Modul
     if change.removed:
         return Constant(module, bias=not change.unread)
     full, pointwise, width = spans(change.full), spans(change.pointwise), module.weight.shape[1]
-    if _exceeds([full, pointwise], [width, width]) or (change.rank or 0) > len(module.weight):
+    if _exceeds([full, pointwise], [width, width]) or (change.rank or 0) > module.weight.numel():
         raise _misfit(path, "has too few channels")
-    return thinned(
-        module, full or ([] if pointwise else [(0, width)]), pointwise, change.rank, fill=fill
-    )
+    if (change.rank and pointwise) or (change.split and isinstance(module, nn.Linear)):
+        raise _misfit(path, "cannot have such a bottleneck")
+    full = full or ([] if pointwise else [(0, width)])
+    return thinned(module, full, pointwise, change.rank, split=change.split, fill=fill)
 
 
 def _sliced(tensor: Tensor, runs: list[list[tuple[int, int]]]) -> Tensor:

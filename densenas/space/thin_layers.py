@@ -119,16 +119,13 @@ def resized(
     thin: bool = False,
 ) -> Layer:
     """A layer with the geometry of `layer`, or of its centre tap, and these parameters."""
-    geometry: dict[str, Any] = {}
-    if not isinstance(layer, nn.Linear):
-        geometry = {"padding": layer.padding, "dilation": layer.dilation}
-        if pointwise:
-            for axis, size in enumerate(layer.kernel_size, start=2):
-                weight = weight.narrow(axis, size // 2, 1)
-            geometry = {"padding": tuple(max(margin, 0) for margin in _centre_margins(layer))}
-        if any(geometry["padding"]):
-            geometry["padding_mode"] = layer.padding_mode
-        geometry["stride"] = layer.stride
+    geometry = _geometry(layer, [True] * (weight.ndim - 2))
+    if pointwise and not isinstance(layer, nn.Linear):
+        for axis, size in enumerate(layer.kernel_size, start=2):
+            weight = weight.narrow(axis, size // 2, 1)
+        padding = tuple(max(margin, 0) for margin in _centre_margins(layer))
+        geometry = {"stride": layer.stride, "padding": padding}
+        geometry |= {"padding_mode": layer.padding_mode} if any(padding) else {}
     return _layer(layer, weight, bias, thin, geometry)
 
 
@@ -140,38 +137,56 @@ def centre_window(layer: Conv) -> list[slice] | None:
 
 
 def thinned(
-    layer: Layer, full: Runs, pointwise: Runs, rank: int | None, *, fill: bool
+    layer: Layer, full: Runs, pointwise: Runs, rank: int | None, *, split: bool, fill: bool
 ) -> nn.Module:
     """`layer` over some of its channels, and through a bottleneck of `rank` channels.
 
     Without `fill` the factors of a bottleneck are left at zero, for weights that are yet to load.
     """
-    dim, width = (
-        -1 if isinstance(layer, nn.Linear) else 1 - layer.weight.ndim,
-        layer.weight.shape[1],
-    )
+    dim = -1 if isinstance(layer, nn.Linear) else 1 - layer.weight.ndim
     parts: list[nn.Module] = []
     for runs, is_pointwise in ((full, False), (pointwise, True)):
         if not runs:
             continue
         weight, bias = layer.weight.detach()[:, indices(runs)], None if parts else layer.bias
-        front: list[nn.Module] = [] if weight.shape[1] == width else [Sources(runs, dim)]
+        front: list[nn.Module] = [] if weight.shape == layer.weight.shape else [Sources(runs, dim)]
         if rank is None:
             part = resized(layer, weight, bias, pointwise=is_pointwise, thin=bool(front))
         else:
-            first, second = _factors(weight, rank, fill)
-            front.append(resized(layer, first, None, pointwise=is_pointwise))
-            part = _layer(layer, second, bias, True, {})
+            first, second = _factors(weight, rank, split, fill)
+            behind = [split and dim == weight.ndim - 1 for dim in range(2, weight.ndim)]
+            front.append(_layer(layer, first, None, False, _geometry(layer, [not own for own in behind])))
+            part = _layer(layer, second, bias, True, _geometry(layer, behind))
         if front:
             part.front = nn.Sequential(*front).train(layer.training)
         parts.append(part)
     return parts[0] if len(parts) == 1 else FullAndPointwise(*parts).train(layer.training)
 
 
-def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """The two factors of the nearest matrix of that rank, equally large so that both train."""
+def of_low_rank(weight: Tensor, rank: int, split: bool) -> Tensor:
+    """The nearest weight that such a bottleneck computes."""
+    first, second = _factors(weight, rank, split, True)
+    return torch.einsum("or...,rc...->oc...", second, first).contiguous()
+
+
+def _factors(weight: Tensor, rank: int, split: bool, fill: bool) -> tuple[Tensor, Tensor]:
+    """The weight before a bottleneck, and the one behind it."""
+    side = weight.shape[-1] if split else 1
+    matrix = (weight.movedim(-1, 1).flatten(0, 1) if split else weight).flatten(1)
+    left, right = matrix.new_zeros(len(matrix), rank), matrix.new_zeros(rank, matrix.shape[1])
+    if fill:
+        found = _balanced_factors(matrix, rank)
+        left[:, : len(found[1])], right[: len(found[1])] = found
+    ones = [1] * (weight.ndim - 2)
+    first = right.view(rank, *weight.shape[1:-1], weight.shape[-1] // side)
+    second = left.view(-1, side, rank).mT.reshape(-1, rank, *ones[1:], *[side] * bool(ones))
+    return first, second
+
+
+def _balanced_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Those of the nearest matrix of that rank, equally large so that both train."""
     if len(matrix) > matrix.shape[1]:
-        right, left = low_rank_factors(matrix.T, rank)
+        right, left = _balanced_factors(matrix.T, rank)
         return left.T, right.T
     wide = matrix.cpu().double()
     squares, vectors = torch.linalg.eigh(wide @ wide.T)
@@ -180,13 +195,17 @@ def low_rank_factors(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return left.to(matrix), right.to(matrix)
 
 
-def _factors(weight: Tensor, rank: int, fill: bool) -> tuple[Tensor, Tensor]:
-    """The kernel to `rank` channels, and the 1×1 behind it."""
-    first, second = weight.new_zeros(rank, weight[0].numel()), weight.new_zeros(len(weight), rank)
-    if fill:
-        left, right = low_rank_factors(weight.flatten(1), rank)
-        first[: len(right)], second[:, : len(right)] = right, left
-    return first.view(rank, *weight.shape[1:]), second.view(-1, rank, *[1] * (weight.ndim - 2))
+def _geometry(layer: Layer, sides: Sequence[bool]) -> dict[str, Any]:
+    """That of `layer` along the chosen sides, and none along the others."""
+    if isinstance(layer, nn.Linear):
+        return {}
+
+    def along(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+        return tuple(own if chosen else neutral for own, chosen in zip(values, sides, strict=True))
+
+    padding = layer.padding if isinstance(layer.padding, str) else along(layer.padding, 0)
+    geometry = {"stride": along(layer.stride, 1), "dilation": along(layer.dilation, 1)}
+    return geometry | ({"padding": padding, "padding_mode": layer.padding_mode} if any(padding) else {})
 
 
 def _layer(

@@ -17,7 +17,7 @@ from densenas.graph.cost import count
 from densenas.graph.layer import channel_rows
 from densenas.shrinking.choosing import Leaning
 from densenas.shrinking.masking import unrepaired, with_fits
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.pricing import multi_add_prices, parameter_prices, shape_of
 from densenas.shrinking.subject import Subject
 
@@ -43,7 +43,7 @@ def random_plan(network, rng, branches=0.2):
         if Leaning({}, int).may_drop(layer) and rng.random() < branches:
             plan.branches.add(name)
         elif layer.is_replaceable and not shape.pointwise and rng.random() < 0.3:
-            plan.ranks[name] = rng.randint(1, shape.outputs)
+            plan.ranks[name] = Bottleneck(rng.randint(1, shape.outputs), layer.may_split and rng.random() < 0.5)
     return plan
 
 
