@@ -21,7 +21,7 @@ Labels = np.ndarray | None
 
 PINNED = 0
 """The unit of every label that must stay."""
-OUTPUT = "it is the model's output"
+OUTPUT = "it has the width of the model's output"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from densenas.errors import DenseNASError
 from densenas.graph.nested import floating_tensors, map_tensors, tensors
 from densenas.graph.running import Layout, NamedInputs, call, placed_like, quiet_trial
 from densenas.graph.tape import results_of
+from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
 from densenas.tasks.distillation import inputs_of
 
@@ -37,7 +38,7 @@ def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
         own, keys = items(batch), inputs_of(model, batch)
         return NamedInputs.of((own[key] for key in keys), keys)
 
-    return map(arguments, data)
+    return map(arguments, loaders.epoch(loaders.each_once(data, seed), seed, 0))
 
 
 class Calibration:

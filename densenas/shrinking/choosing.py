@@ -40,7 +40,6 @@ class Leaning:
     """Families that must keep their width, and layers that must keep their form."""
     branches: Collection[str] | None = None
     """The layers that may be dropped from their sums, if not all."""
-    scales: Mapping[str, float] = field(default_factory=dict)
 
     def may_drop(self, layer: Layer) -> bool:
         is_branch = layer.is_replaceable and layer.sequel is not None and layer.sequel.is_summed
@@ -135,7 +134,7 @@ class Chooser:
                 yield Offer(loss, saving, frozenset([layer]), take)
 
     def _scale(self, layer: Layer) -> float:
-        return self.leaning.scales.get(layer.name, 1.0)
+        return self.surgeons[layer].sensitivity.scale
 
     def _price(self, layer: Layer) -> float:
         return self.prices.layers[layer.name](self.shapes[layer])

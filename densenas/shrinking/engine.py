@@ -1,5 +1,6 @@
 """Measures a network once, and then finds a plan for any budget."""
 
+import itertools
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from densenas.shrinking.repair import repair
 from densenas.shrinking.sampling import Quotas, chunk_size
 from densenas.shrinking.sensitivity import Sensitivity
 from densenas.shrinking.subject import Subject
+from densenas.shrinking.trial_cuts import MOST_TRIALS, correct
 from densenas.space.genotype import Genotype
 from densenas.tasks.base import batch_size
 
@@ -29,6 +31,8 @@ Report = Callable[[str, int, int], None]
 """Takes a stage, a step and the number of steps."""
 
 CORRECTIONS = 5
+TRIAL_PASSES, FEWEST_TRIAL_SAMPLES, MOST_TRIAL_SAMPLES = 2, 4, 32
+"""The trial cuts of all layers take about as long as this many passes over the samples."""
 
 
 class Choice(NamedTuple):
@@ -116,7 +120,7 @@ class Engine:
         )
 
     def judged(self, plan: Plan, fits: Fits) -> Any:
-        return self.judge(lambda batch: Masked(plan, fits).run(self.calibration.placed(batch)))
+        return self.judge(self._masked(plan, fits))
 
     @cached_property
     def statistics(self) -> dict[Layer, Statistics]:
@@ -127,7 +131,17 @@ class Engine:
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
-        return {layer: Sensitivity(layer, own) for layer, own in self.statistics.items()}
+        found = {layer: Sensitivity(layer, own) for layer, own in self.statistics.items()}
+        count = round(TRIAL_PASSES * self.calibration.count / max(min(len(found), MOST_TRIALS), 1))
+        batches = self.calibration.divided(self.judge.batches, max(count, FEWEST_TRIAL_SAMPLES))
+        sizes = itertools.accumulate(map(batch_size, batches))
+        batches = batches[: 1 + sum(size < min(count, MOST_TRIAL_SAMPLES) for size in sizes)]
+        judge = Judge(self.runner(self.network.model), batches, 0, self.judge.yardstick)
+        correct(found, lambda fits: judge(self._masked(self.dense, fits))[0], partial(self.report, "probe"))
+        return found
+
+    def _masked(self, plan: Plan, fits: Fits) -> Callable[[Any], Any]:
+        return lambda batch: Masked(plan, fits).run(self.calibration.placed(batch))
 
     def _leaning(self, meter: Meter, moves: Collection[Move]) -> Leaning:
         return Leaning(

@@ -110,11 +110,11 @@ class Judge:
 
     @torch.no_grad()
     def __init__(
-        self, original: Callable[[Any], Any], batches: Sequence[Any], samples: int
+        self, original: Callable[[Any], Any], batches: Sequence[Any], samples: int, yardstick: Yardstick | None = None
     ) -> None:
         self.batches, self.samples = batches, samples
         self.originals = [outputs_of(original(batch)) for batch in batches]
-        self.yardstick = Yardstick(self.originals)
+        self.yardstick = yardstick or Yardstick(self.originals)
 
     @torch.no_grad()
     def __call__(self, network: Callable[[Any], Any]) -> tuple[float, Fidelity]:

@@ -12,8 +12,12 @@ from torch.utils._pytree import tree_map_only
 from densenas.graph.layer import Layer
 from densenas.graph.running import call
 from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
+from densenas.shrinking.moments import rough
 from densenas.shrinking.plan import Plan
 from densenas.space.thin_layers import of_low_rank
+
+ROUGH_FROM = 2**14
+"""A layer with fewer weights gains less by a lower precision than its conversions take."""
 
 
 class Fit(NamedTuple):
@@ -41,6 +45,9 @@ class Reading:
 
 class Masked(TorchFunctionMode):
     """One run. Subclasses watch the layers through `before` and `after`."""
+
+    is_rough = False
+    """Large layers may run in a lower precision: their rounding averages out of statistics."""
 
     def __init__(self, plan: Plan, fits: Fits) -> None:
         super().__init__()
@@ -98,7 +105,11 @@ class Masked(TorchFunctionMode):
             args[at] = fit.weight
         elif fit is not None:
             kwargs["weight"] = fit.weight
-        output = func(*args, **kwargs)
+        if self.is_rough and layer.taps * len(layer.inputs) * len(layer.outputs) >= ROUGH_FROM:
+            lowered, options = tree_map_only(Tensor, rough, (args, kwargs))
+            output = func(*lowered, **options).to(reading.x.dtype)
+        else:
+            output = func(*args, **kwargs)
         if fit is not None and fit.offset is not None:
             output += fit.offset.view(-1, *[1] * len(layer.kernel))
         return self.after(reading, output)

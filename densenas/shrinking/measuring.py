@@ -12,7 +12,7 @@ from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
 from densenas.shrinking.fidelity import Yardstick, outputs_of
 from densenas.shrinking.masking import Fits, Masked, Reading, kept_matrix
-from densenas.shrinking.moments import Moments, cholesky, gram
+from densenas.shrinking.moments import Moments, cholesky, gram, rough
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.sampling import Quotas, Sample, drawn
 
@@ -41,8 +41,8 @@ class Statistics:
     """An error E of the layer's matrix adds tr(G·E·A·Eᵀ) to the loss."""
 
     matrix: Tensor
-    blocks: list[tuple[Tensor, Tensor]]
-    """A, the covariance of the features, as blocks along its diagonal: indices and a matrix."""
+    blocks: list[tuple[Tensor, Tensor, Tensor]]
+    """A, the covariance of the features, as blocks along its diagonal: indices, mean, matrix."""
     root: Tensor
     """R with R·Rᵀ = G, the second moment of the gradient at the output. If 2-D, its diagonal."""
 
@@ -96,7 +96,7 @@ class _Tally:
     @torch.no_grad()
     def add(self, reading: Reading, gradient: Tensor, chunk: int) -> None:
         layer = self.layer
-        if not gradient.isfinite().all():
+        if not gradient.sum().isfinite():
             raise DenseNASError(f"The gradient at '{layer.name}' is not finite. Look at the data.")
         sample = drawn(reading, gradient, self.quotas.rows(layer, chunk))
         self._add_curvature(gradient)
@@ -107,7 +107,7 @@ class _Tally:
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
         if self.targets is not None:
-            values = (rows @ self.matrix.mT).transpose(0, 1).flatten(1) + sample.shortcut(reading)
+            values = (rough(rows) @ rough(self.matrix).mT).float().transpose(0, 1).flatten(1) + sample.shortcut(reading)
             self.targets[layer, reading.use, chunk] = Target(sample, values)
 
     def _add_curvature(self, gradient: Tensor) -> None:
@@ -125,7 +125,7 @@ class _Tally:
         self.curvature += rows.square().sum(1) if rows.shape[2] > WIDEST_CURVATURE else gram(rows)
 
     def result(self) -> Statistics:
-        blocks = [(at, own.result()[1]) for at, own in zip(self.indices, self.moments, strict=True)]
+        blocks = [(at, *own.result()) for at, own in zip(self.indices, self.moments, strict=True)]
         curvature = self.curvature
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
         diagonal += 0.01 * diagonal.mean() + 1e-20
@@ -135,6 +135,8 @@ class _Tally:
 
 class _Probed(Masked):
     """Hands each layer's input, and later the gradient at its output, to the layer's tally."""
+
+    is_rough = True
 
     def __init__(self, plan: Plan, fits: Fits, tallies: dict[Layer, _Tally], chunk: int) -> None:
         super().__init__(plan, fits)

@@ -18,7 +18,10 @@ def gram(rows: Tensor) -> Tensor:
     """rowsᵀ · rows for each group. NumPy computes half of a symmetric product, and torch all."""
     if not rows.is_cpu or rows.shape[2] < 128:
         return rows.mT @ rows
-    return torch.from_numpy(np.stack([own.T @ own for own in rows.contiguous().numpy()]))
+    products = rows.new_empty(len(rows), rows.shape[2], rows.shape[2])
+    for own, product in zip(rows.contiguous().numpy(), products.numpy(), strict=True):
+        np.matmul(own.T, own, out=product)
+    return products
 
 
 def rough(matrix: Tensor) -> Tensor:
@@ -51,7 +54,8 @@ class Moments:
         variances = covariance.diagonal(dim1=1, dim2=2)
         rows = self.total**2 / self._squares
         # A feature that the samples never showed varying may still do so.
-        typical = variances.clamp_min(0) + 1e-3 * variances.mean(1, keepdim=True).abs()
+        varying = variances.where(variances > 1e-12 * variances.amax(1, keepdim=True), torch.nan)
+        typical = variances.clamp_min(0) + 1e-2 * varying.nanquantile(0.25, 1, keepdim=True).nan_to_num()
         variances += (DAMPING + SCARCITY * variances.shape[1] / rows) * typical + 1e-20
         return shift + mean, covariance
 

@@ -81,6 +81,8 @@ def _behind_a_change(plan: Plan) -> list[Layer]:
 class _Waiting(Masked):
     """A run that stops before each call that is to be refitted."""
 
+    is_rough = True
+
     def __init__(
         self, plan: Plan, fits: Fits, stops: dict[tuple[Layer, int], int], chunk: Callable[[], Any]
     ) -> None:

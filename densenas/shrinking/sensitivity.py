@@ -22,11 +22,13 @@ class Sensitivity:
         self.statistics = statistics
         self.weights, self.inverses = list[Tensor](), list[Tensor]()
         self.indices, whitened = list[np.ndarray](), list[Tensor]()
+        self.means, self.scale = list[Tensor](), 1.0
+        """The real loss over the estimated one, beside that of the other layers."""
         self.tails: dict[bool, np.ndarray] = {}
         """The loss of a bottleneck by its rank from 0, for a plain one and for a split one."""
         may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
-            indices, covariance = statistics.blocks.pop(0)
+            indices, mean, covariance = statistics.blocks.pop(0)
             weight, factor = statistics.weighted(statistics.matrix[..., indices]), cholesky(covariance)
             if may_split and len(indices) % layer.taps == 0:
                 split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
@@ -34,6 +36,7 @@ class Sensitivity:
             whitened.append(weight @ factor)
             self.weights.append(weight.mT.contiguous())
             self.inverses.append(torch.cholesky_inverse(factor))
+            self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
         self.energy = sum(float(own.square().sum()) for own in whitened)
         """The loss of reading nothing."""

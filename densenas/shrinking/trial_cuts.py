@@ -1,0 +1,62 @@
+"""Corrects each layer's estimated losses by making a cut there, and running the network.
+
+The estimate takes errors at different positions to be independent. Before a global pooling they
+add up instead, and a cut can cost a hundred times what was estimated.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from densenas.graph.layer import Layer
+from densenas.shrinking.masking import Fit, Fits
+from densenas.shrinking.moments import cholesky
+from densenas.shrinking.sensitivity import Sensitivity, Surgeon
+
+CUT_SHARE = 0.2
+MOST_TRIALS = 256
+"""Beyond this many layers, neighbours share a trial."""
+LOWEST, HIGHEST = 0.1, 1000.0
+"""The limits of a correction, as multiples of the median one."""
+
+
+def correct(
+    sensitivities: Mapping[Layer, Sensitivity],
+    loss_of: Callable[[Fits], float],
+    progress: Callable[[int, int], None],
+) -> None:
+    layers = list(sensitivities)
+    size = math.ceil(len(layers) / MOST_TRIALS)
+    ratios: dict[Layer, float] = {}
+    for start in range(0, len(layers), size or 1):
+        cuts = {layer: _cut(layer, sensitivities[layer]) for layer in layers[start : start + size]}
+        real = loss_of({layer.name: fit for layer, (fit, _) in cuts.items()})
+        estimate = sum(loss for _, loss in cuts.values())
+        # Below this, the difference of two outputs is their rounding.
+        if 1e-10 < real < math.inf and estimate > 0:
+            ratios |= dict.fromkeys(cuts, real / estimate)
+        progress(start + len(cuts), len(layers))
+    median = float(np.median(list(ratios.values()))) if ratios else 1.0
+    for layer, ratio in ratios.items():
+        sensitivities[layer].scale = min(max(ratio / median, LOWEST), HIGHEST)
+
+
+def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
+    """The layer refitted without the inputs that it needs least, and the estimated loss."""
+    numbers = np.arange(layer.taps * len(layer.inputs)).reshape(layer.taps, -1)
+    sets = numbers.T if len(layer.inputs) >= 8 else numbers.reshape(-1, 1)
+    surgeon = Surgeon(sensitivity)
+    going = sets[np.argsort(surgeon.losses(sets))[: math.ceil(CUT_SHARE * len(sets))]].flatten()
+    matrix = sensitivity.statistics.matrix.clone()
+    offset = torch.zeros_like(matrix[..., :1])
+    for indices, inverse, mean in zip(sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True):
+        if len(at := np.flatnonzero(np.isin(indices, going))):
+            rows = inverse[:, at]
+            change = matrix[..., indices[at]] @ torch.cholesky_solve(rows, cholesky(rows[..., at]))
+            matrix[..., indices] -= change
+            offset += change @ mean.mT
+    like = layer.weight.constant
+    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like)), float(surgeon.losses(going[None])[0])
