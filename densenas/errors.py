@@ -37,3 +37,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def refuse_existing(out: Path, overwrite: bool = False) -> None:
     if out.exists() and not overwrite:
         raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")
+
+
+def first_line(error: Exception) -> str:
+    """An error of someone else's code, short enough for a message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]:.200}" if lines else type(error).__name__

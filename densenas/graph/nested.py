@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_map
+from torch.utils._pytree import SUPPORTED_NODES, tree_flatten_with_path, tree_map
 
 TreePath = tuple[Any, ...]
 """The keys, indices and attribute names that lead to a leaf."""
@@ -70,7 +70,7 @@ def with_members(value: Any, new: dict[Any, Any]) -> Any:
 def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
     """`around` has the ids of the objects being walked, which may refer to each other."""
     found: dict[TreePath, Any] = {}
-    for keys, leaf in tree_flatten_with_path(value)[0]:
+    for keys, leaf in tree_flatten_with_path(value, _has_no_keys)[0]:
         path = tuple(members(key).popitem()[1] for key in keys)
         held = {} if id(leaf) in around else members(leaf)
         inner = _leaves(held, around | {id(leaf)}) if held else {}
@@ -79,6 +79,12 @@ def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
         else:
             found[path] = leaf
     return found
+
+
+def _has_no_keys(value: Any) -> bool:
+    """A library may register its class with pytree without names for its items."""
+    node = SUPPORTED_NODES.get(type(value))
+    return node is not None and node.flatten_with_keys_fn is None
 
 
 def _mapped(function: Callable[[Tensor], Any], value: Any, around: frozenset[int]) -> Any:

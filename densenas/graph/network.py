@@ -83,6 +83,14 @@ class Network:
         for layer in layers:
             self._connect(layer, feeds, junctions)
         self.families = self._families()
+        self.weight_names = {id(weight): name for name, weight in model.named_parameters()}
+        self.normalised = {
+            op.place: (dim, units)
+            for op in self.tape.ops
+            if (dim := self.channels.normalised.get(op)) is not None
+            if (units := self.axes(op.inputs[0]).get(dim)) is not None
+        }
+        """The calls that take statistics over units, with their dimension and those units."""
 
     def units(self, labels: Labels) -> np.ndarray | None:
         """The unit of each label, or None if all are pinned."""

@@ -27,7 +27,11 @@ def directions(whitened: Tensor, rank: int) -> Tensor:
     is_wide = len(whitened) <= whitened.shape[1]
     square = gram((whitened.T if is_wide else whitened)[None])[0]
     vectors = torch.linalg.eigh(square.cpu())[1][:, -rank:].to(square.device)
-    return torch.nn.functional.normalize(whitened.T @ vectors, dim=0, eps=1e-30) if is_wide else vectors
+    return (
+        torch.nn.functional.normalize(whitened.T @ vectors, dim=0, eps=1e-30)
+        if is_wide
+        else vectors
+    )
 
 
 def by_side(features: Tensor, taps: int, side: int) -> Tensor:
@@ -35,7 +39,9 @@ def by_side(features: Tensor, taps: int, side: int) -> Tensor:
     return features.unflatten(-1, (taps // side, side, -1)).transpose(-3, -2).flatten(-2)
 
 
-def split_whitened(weight: Tensor, covariance: Tensor, taps: int, side: int) -> tuple[Tensor, Tensor]:
+def split_whitened(
+    weight: Tensor, covariance: Tensor, taps: int, side: int
+) -> tuple[Tensor, Tensor]:
     """The weight as (outputs × last side, the rest), whitened, and the factor of the rest.
 
     It takes the covariance for a Kronecker product of one along the last side and one of the rest.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, first_line
 from densenas.graph.nested import floating_tensors, map_tensors, tensors
 from densenas.graph.running import Layout, NamedInputs, call, placed_like, quiet_trial
 from densenas.graph.tape import results_of
@@ -93,7 +93,7 @@ class Calibration:
             twice = map_tensors(
                 lambda x: x.expand(count, *x.shape[1:]) if x.shape[:1] == (1,) else x, first
             )
-            return self.placed(twice if self._runs(twice) else first)
+            return self.placed(twice if self.runs(twice) else first)
         return self.placed(take_samples(first, slice(count)) if self.divisible else first)
 
     def chunks(self, most: int) -> tuple[list[Any], list[Any]]:
@@ -107,18 +107,16 @@ class Calibration:
 
     @torch.no_grad()
     def _require_runs(self, batch: Any) -> None:
-        if self._runs(take_samples(batch, slice(2))):
+        if self.runs(take_samples(batch, slice(2))):
             return
         try:
             with quiet_trial():
                 call(self.model, self.placed(batch))
         except Exception as error:
-            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
-            raise DenseNASError(
-                f"The model does not run on the data's first batch. {problem}"
-            ) from error
+            problem = f"The model does not run on the data's first batch. {first_line(error)}"
+            raise DenseNASError(problem) from error
 
-    def _runs(self, inputs: Any) -> bool:
+    def runs(self, inputs: Any) -> bool:
         with suppress(Exception), quiet_trial(), torch.no_grad():
             call(self.model, self.placed(inputs))
             return True

@@ -1,20 +1,22 @@
 """Checks a shrunk network against the masked original, and finds the moves at fault if not."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from densenas.errors import first_line
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.network import Family, Network
+from densenas.graph.network import Family
 from densenas.graph.running import call, devices_of, mode, quiet_trial, seeded
 from densenas.graph.tape import buffers_restored, results_of
 from densenas.shrinking.calibration import Calibration
 from densenas.shrinking.fidelity import outputs_of
-from densenas.shrinking.masking import Fits, Masked
+from densenas.shrinking.masking import Fits, Masked, unrepaired
 from densenas.shrinking.plan import Plan
+from densenas.shrinking.subject import Subject
+from densenas.space.genotype import Genotype
 
 TOLERANCE = 2e-3
 Suspect = Family | str
@@ -25,18 +27,41 @@ class Mismatch(Exception):
     """The shrunk network runs, but computes something else."""
 
 
-@torch.no_grad()
-def trial_inputs(network: Network, calibration: Calibration, inputs: Any) -> list[Any]:
-    """The tape's inputs, and those of another batch size and other sizes that the model takes."""
-    one = calibration.few(1)
-    trials = [inputs, one] if calibration.divisible else [inputs]
-    for other in _resized(one):
-        with suppress(Exception), quiet_trial():
-            call(network.model, map_tensors(Tensor.clone, other))
-            return (
-                [inputs, other] if calibration.divisible and other is not one else [*trials, other]
-            )
-    return trials
+class Checker:
+    @torch.no_grad()
+    def __init__(self, subject: Subject, calibration: Calibration) -> None:
+        self.subject, self.barred = subject, dict[Suspect, str]()
+        """What was found to break the model, and how."""
+        one = calibration.few(1)
+        others = (own for own in _resized(one) if calibration.runs(own))
+        self._trials = [subject.inputs, next(others, one)]
+
+    def passed(self, plan: Plan) -> tuple[Genotype, nn.Module] | None:
+        """The plan's genotype and its unrepaired network. Else None, and more is `barred`."""
+        try:
+            return self._tried(plan)
+        except Exception:
+            found = _faults(plan, self._problem)
+            if not found.keys() - self.barred.keys():
+                raise
+            self.barred |= found
+            return None
+
+    def _tried(self, plan: Plan) -> tuple[Genotype, nn.Module]:
+        with quiet_trial():
+            genotype, fits = self.subject.genotype(plan), unrepaired(plan)
+            network = self.subject.built(plan, genotype, fits, working=True)
+            _check(network, plan, fits, self._trials)
+        return genotype, network
+
+    def _problem(self, plan: Plan) -> str | None:
+        try:
+            self._tried(plan)
+        except Mismatch as error:
+            return str(error)
+        except Exception as error:  # the model's own code may raise anything
+            return f"the model raises {first_line(error)}"
+        return None
 
 
 def _resized(inputs: Any) -> Iterator[Any]:
@@ -60,7 +85,7 @@ def _resized(inputs: Any) -> Iterator[Any]:
 
 
 @torch.no_grad()
-def check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
+def _check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
     """Raises whatever goes wrong. In training mode, where dropout differs, it compares shapes."""
     network = plan.network
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), mode(small, training=False):
@@ -83,7 +108,7 @@ def check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
             raise Mismatch("the model returns other shapes in training")
 
 
-def faults(plan: Plan, problem: Callable[[Plan], str | None]) -> dict[Suspect, str]:
+def _faults(plan: Plan, problem: Callable[[Plan], str | None]) -> dict[Suspect, str]:
     """The moves of `plan` that cause a `problem`, found by halving."""
     narrowed = [own for own in plan.network.families if not plan.keep[own.units].all()]
     reformed = [

@@ -2,9 +2,10 @@
 
 import math
 import os
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ PARTS = 2
 SLOW_PENALTY, NORMALISED_PENALTY, FROZEN_PENALTY = 10.0, 8.0, 1e12
 """Factors on the loss of a move that makes the network slower, of one that changes what a norm
 averages over, and of one in a frozen layer, which is the last resort."""
+SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
+"""A move that would leave more than this share of the cost unused has this factor on its loss."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class Leaning:
 class Offer(NamedTuple):
     loss: float
     saving: float
-    subject: object
-    """A round takes the offers of a family or a rank in order, and one other for each layer."""
+    layers: list[Layer]
+    """Those whose form it changes. A round changes the form of a layer only once."""
     take: Callable[[], None]
 
 
@@ -71,33 +74,40 @@ class Chooser:
         self._unit_losses: dict[Layer, np.ndarray] = {}
         self._source_losses: dict[Layer, np.ndarray] = {}
         self._going: Counter[Family] = Counter()
+        self._need, self._spare = math.inf, SPARE * prices.total(plan)
         self._look()
 
-    def reach(self, limit: float, progress: Callable[[float], None] = lambda _: None) -> bool:
-        """Takes moves until the plan costs at most `limit`. False if none is left before that."""
+    def rounds(self, limit: float) -> Iterator[float]:
+        """Takes moves until the plan is within `limit` or none is left, and yields each cost."""
         while (cost := self.prices.total(self.plan)) > limit:
-            progress(cost)
-            need = cost - limit
+            yield cost
+            self._need = need = cost - limit
             quota = min(need, max(ROUND * cost / 4, min(ROUND * cost, need / 2)))
-            offers = [offer for offer in self._offers(need) if offer.saving > 0]
+            offers = [offer for offer in self._offers() if offer.saving > 0]
             if not offers:
-                return False
-            # What a move saves beyond the need is worth nothing.
-            offers.sort(key=lambda offer: offer.loss / min(offer.saving, need))
-            before, taken, saved = self.plan.copy(), set[object](), 0.0
+                return
+            floor = 1e-3 * statistics.median(offer.loss / offer.saving for offer in offers)
+            offers.sort(key=lambda own: self._rate(own.loss + floor * own.saving, own.saving))
+            before, touched, saved = self.plan.copy(), set[Layer](), 0.0
             for offer in offers:
-                if saved and saved + offer.saving > max(need, 0) and offer.saving > quota / 2:
+                if saved >= quota or (saved and saved + offer.saving > need):
                     break
-                if not (isinstance(offer.subject, frozenset) and offer.subject & taken):
-                    taken |= offer.subject if isinstance(offer.subject, frozenset) else set()
+                if touched.isdisjoint(offer.layers):
+                    touched.update(offer.layers)
                     offer.take()
                     saved += offer.saving
-                if saved >= quota:
-                    break
             self._drop_units()
             self._look()
             assert self.plan != before
-        return True
+
+    def _overshoots(self, saving: float) -> bool:
+        return saving > self._need + self._spare
+
+    def _rate(self, loss: float, saving: float) -> float:
+        """What a move saves beyond the need is worth nothing."""
+        return (
+            loss / min(saving, self._need) * (OVERSHOOT_PENALTY if self._overshoots(saving) else 1)
+        )
 
     def _look(self) -> None:
         """Brings all that follows from the plan up to date."""
@@ -118,7 +128,7 @@ class Chooser:
                 del plan.ranks[layer.name]
                 self.shapes[layer] = shape._replace(rank=None)
 
-    def _offers(self, need: float) -> Iterator[Offer]:
+    def _offers(self) -> Iterator[Offer]:
         moves = self.leaning.moves
         yield from self._widths()
         forms = [own for own in self.surgeons if own.name not in self.leaning.barred]
@@ -126,12 +136,12 @@ class Chooser:
             yield from self._connections([own for own in forms if own.can_cut])
         for layer in (own for own in forms if own.is_replaceable):
             if "rank" in moves:
-                yield from self._ranks(layer, need)
+                yield from self._ranks(layer)
             if "branch" in moves and self.leaning.may_drop(layer):
                 saving = self._price(layer) + self._freed(self.plan.feeds(layer))
                 loss = moves["branch"] * self.surgeons[layer].energy * self._scale(layer)
                 take = partial(self.plan.branches.add, layer.name)
-                yield Offer(loss, saving, frozenset([layer]), take)
+                yield Offer(loss, saving, [layer], take)
 
     def _scale(self, layer: Layer) -> float:
         return self.surgeons[layer].sensitivity.scale
@@ -181,11 +191,9 @@ class Chooser:
             if len(kept) < 2 or family in self.leaning.barred or _move(family) not in moves:
                 continue
             block = self.leaning.alignment(len(family.units) * family.channels)
-            block = (
-                block // math.gcd(block, family.channels)
-                if len(kept) * family.channels > block
-                else 1
-            )
+            block //= math.gcd(block, family.channels)
+            if len(kept) <= block or self._overshoots(block * savings[kept[0]]):
+                block = 1
             first = min(len(kept) % block or block, len(kept) - 1)
             ends = range(first, max(first, len(kept) // 4) + 1, block)
             steps[family] = np.split(kept[np.argsort(losses[kept], kind="stable")], ends)[:-1]
@@ -203,7 +211,7 @@ class Chooser:
                 yield Offer(
                     ratio * saving,
                     saving,
-                    family,
+                    [],
                     partial(self._going.update, {family: len(units)}),
                 )
 
@@ -275,7 +283,7 @@ class Chooser:
                         layer, less._replace(pointwise=less.pointwise + width)
                     )
                     take = partial(self._set_states, [(layer, at)], "pointwise")
-                    yield Offer(factor * own * outer, saving, frozenset([layer]), take)
+                    yield Offer(factor * own * outer, saving, [layer], take)
                 if less.full + less.pointwise:
                     saving, own = self._reshaped(layer, less._replace(cut=less.cut + width))
                     everywhere[source.value].append((layer, at, factor * own * whole, saving))
@@ -290,7 +298,7 @@ class Chooser:
                 yield Offer(
                     sum(loss for *_, loss, _ in some),
                     freed + sum(saving for *_, saving in some),
-                    frozenset(layer for layer, _ in places),
+                    [layer for layer, _ in places],
                     partial(self._set_states, places, "cut"),
                 )
 
@@ -301,7 +309,7 @@ class Chooser:
 
     # Rank
 
-    def _ranks(self, layer: Layer, need: float) -> Iterator[Offer]:
+    def _ranks(self, layer: Layer) -> Iterator[Offer]:
         shape, options = self.shapes[layer], []
         for split, tails in self.surgeons[layer].sensitivity.tails.items():
             if shape.pointwise or (shape.rank and shape.rank.split != split):
@@ -319,15 +327,21 @@ class Chooser:
         # The lower convex hull, for at most a quarter of the way beyond its first corner.
         lost, saved, floor = 0.0, 0.0, 0.0
         while options:
-            best, loss, saving = min(options, key=lambda o: (o[1] - lost) / min(o[2] - saved, need))
+            best, loss, saving = min(options, key=lambda o: self._rate(o[1] - lost, o[2] - saved))
             take = partial(self._lower_rank, layer, best)
-            yield Offer(loss - lost, saving - saved, layer if saved else frozenset([layer]), take)
+            yield Offer(loss - lost, saving - saved, [] if saved else [layer], take)
             lost, saved, floor = loss, saving, floor or 0.75 * best.rank
-            options = [o for o in options if o[0].split == best.split and o[0].rank >= floor and o[2] > saved]
+            options = [
+                o
+                for o in options
+                if o[0].split == best.split and o[0].rank >= floor and o[2] > saved
+            ]
 
     def _lower_rank(self, layer: Layer, bottleneck: Bottleneck) -> None:
         if "pointwise" not in self.plan.states_of(layer):
-            self.plan.ranks[layer.name] = min(bottleneck, self.plan.ranks.get(layer.name, bottleneck))
+            self.plan.ranks[layer.name] = min(
+                bottleneck, self.plan.ranks.get(layer.name, bottleneck)
+            )
 
 
 def smallest(dense: Plan, prices: Prices, leaning: Leaning) -> Plan:

@@ -19,10 +19,11 @@ from densenas.errors import DenseNASError
 from densenas.graph.cost import Cost, count
 from densenas.graph.running import seeded
 from densenas.shrinking.calibration import Calibration, Data, model_inputs
-from densenas.shrinking.engine import Choice, Engine
+from densenas.shrinking.engine import Engine
 from densenas.shrinking.fidelity import Fidelity
 from densenas.shrinking.masking import unrepaired
 from densenas.shrinking.meters import Count, Latency, Meter
+from densenas.shrinking.planning import Choice, Planner
 from densenas.shrinking.recovery import Imitation, recover
 from densenas.shrinking.rule import Rule
 from densenas.shrinking.subject import Subject, Supernet, working_copy
@@ -131,11 +132,23 @@ class Shrinker:
             shares = self.wiring.shares()
             states = threshold_states(shares, rule.threshold)
             return self._adopted(self.wiring.genotype(states, shares), rule)
+        self.refuse_impossible(rule)
         with self._repeatable():
-            engine = self._engine(rule)
-            meter = self._meter(engine, rule)
-            choice = self._choice(engine, meter, rule)
-            return self._finished(engine, choice, rule, meter, steps)
+            planner = self._planner(rule)
+            limit = planner.meter.limit(rule.budget)
+            choice = planner.within(limit) if limit < planner.meter.dense else None
+            if choice is not None and choice.amount > limit:
+                raise _refusal(planner, rule)
+            return self._finished(planner.engine, choice, rule, planner.meter, steps)
+
+    def refuse_impossible(self, rule: Rule) -> None:
+        """Quickly: it measures no statistics."""
+        if rule.budget is not None:
+            with self._repeatable():
+                planner = self._planner(rule)
+                limit = planner.meter.limit(rule.budget)
+                if limit < planner.meter.dense and planner.is_impossible(limit):
+                    raise _refusal(planner, rule)
 
     def adopt(self, genotype: Genotype, *, repair: bool = True) -> Derivation:
         """The network of a genotype that no rule made, such as one that was edited by hand."""
@@ -146,44 +159,22 @@ class Shrinker:
         return Derivation(model, genotype, cost, self.dense_cost, Rule(repair=False))
 
     def front(self, rule: Rule) -> Iterator[Derivation]:
-        """About ten sizes, from dense down. `rule` says what to count, and has no budget."""
+        """About ten sizes, from dense down, with a quick repair. `rule` says what to count."""
         with self._repeatable():
-            engine = self._engine(rule)
-            meter = self._meter(engine, rule)
-            least = max(
-                engine.smallest(meter, rule.moves).amount / meter.dense, SMALLEST_FRONT_SHARE
-            )
-            # Geometric steps: the small end is where quality changes.
-            shares = {
-                math.ceil(100 * least ** (n / (FRONT_POINTS - 1))) for n in range(FRONT_POINTS)
-            }
-            rules = [
-                rule.but(budget=f"{min(share, 100)}%") for share in sorted(shares, reverse=True)
-            ]
-            found = [
-                self._finished(engine, self._choice(engine, meter, own), own, meter)
-                for own in rules
-            ]
+            planner = self._planner(rule)
+            engine, meter = planner.engine, planner.meter
+            least = max(planner.least.amount / meter.dense, SMALLEST_FRONT_SHARE)
+            found = [self._finished(engine, None, rule.but(budget="100%"), meter)]
+            for point in range(1, FRONT_POINTS):
+                # Geometric steps: the small end is where quality changes.
+                share = math.ceil(100 * least ** (point / (FRONT_POINTS - 1))) / 100
+                choice = planner.near(share * meter.dense)
+                budget = f"{min(math.ceil(100 * choice.amount / meter.dense), 100)}%"
+                if budget not in [own.rule.budget for own in found]:
+                    found.append(
+                        self._finished(engine, choice, rule.but(budget=budget), meter, quick=True)
+                    )
         return iter(found)
-
-    def _choice(self, engine: Engine, meter: Meter, rule: Rule) -> Choice | None:
-        """None if the model is within the budget as it is."""
-        limit, least = meter.limit(rule.budget), None
-        if limit >= meter.dense:
-            return None
-        if engine.could_be_impossible(meter, limit, rule.moves):
-            least = engine.smallest(meter, rule.moves)
-        choice = (
-            engine.within(meter, limit, rule.moves) if not least or least.amount <= limit else least
-        )
-        choice = choice or least or engine.smallest(meter, rule.moves)
-        if choice.amount > limit:
-            reasons = pinned_text(pinned(choice.plan, engine.barred))
-            least_text = f"The smallest possible budget {meter.describe(choice.amount)}."
-            lines = [f"No network meets the {rule}. {least_text}"]
-            lines += ["These must keep their width:", *reasons] if reasons else []
-            raise DenseNASError("\n".join(lines))
-        return choice
 
     def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
         with self._repeatable():
@@ -199,12 +190,15 @@ class Shrinker:
         rule: Rule,
         meter: Meter | None = None,
         steps: int = 0,
+        quick: bool = False,
     ) -> Derivation:
         plan = choice.plan if choice else engine.dense
         if choice is not None:
             genotype = choice.genotype
             fits = (
-                engine.repaired(plan) if rule.repair and plan != engine.dense else unrepaired(plan)
+                engine.repaired(plan, quick=quick)
+                if rule.repair and plan != engine.dense
+                else unrepaired(plan)
             )
             model = engine.subject.built(plan, genotype, fits)
         elif self.wiring is not None:
@@ -221,7 +215,10 @@ class Shrinker:
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
         on_tape = count(engine.network.model, engine.subject.inputs).multi_adds
         scale = count(engine.network.model, self.example).multi_adds / max(on_tape, 1)
-        layers, reasons = summaries(plan, engine.barred, scale), pinned(plan, engine.barred)
+        layers, reasons = (
+            summaries(plan, engine.checker.barred, scale),
+            pinned(plan, engine.checker.barred),
+        )
         cost = count(model, self.example)
         return Derivation(
             model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
@@ -244,6 +241,10 @@ class Shrinker:
             calibration.model = subject.network.model
             self._engines[key] = Engine(subject, calibration, self._report)
         return self._engines[key]
+
+    def _planner(self, rule: Rule) -> Planner:
+        engine = self._engine(rule)
+        return Planner(engine, self._meter(engine, rule), rule.moves)
 
     def _meter(self, engine: Engine, rule: Rule) -> Meter:
         key = engine, rule.cost, rule.runtime, rule.input_size
@@ -334,6 +335,16 @@ def derive(
     if asked != resolved and found.cost == found.dense_cost:
         notes.append('The default threshold cut nothing. Search first, or give budget="50%".')
     return _warned(found, notes)
+
+
+def _refusal(planner: Planner, rule: Rule) -> DenseNASError:
+    least = planner.least
+    lines = [f"No network meets the {rule}. The smallest possible budget "]
+    lines[0] += f"{planner.meter.describe(least.amount)}."
+    reasons = pinned_text(pinned(least.plan, planner.engine.checker.barred))
+    return DenseNASError(
+        "\n".join(lines + ["These must keep their width:"] * bool(reasons) + reasons)
+    )
 
 
 def _after(genotype: Genotype, done: Genotype | None) -> Genotype:

@@ -23,7 +23,12 @@ Outputs = dict[TreePath, Tensor]
 
 @dataclass(frozen=True)
 class Fidelity:
-    """How close a result is to the original, on samples that it was not fitted to."""
+    """How close a result is to the original, on samples that it was not fitted to.
+
+    >>> import densenas
+    >>> print(densenas.Fidelity(error=0.12, agreement=None, samples=64))
+    On 64 samples held out, its outputs are 12.0% from the original's.
+    """
 
     error: float
     """The root mean square of the difference, over the standard deviation of the original's."""
@@ -110,7 +115,11 @@ class Judge:
 
     @torch.no_grad()
     def __init__(
-        self, original: Callable[[Any], Any], batches: Sequence[Any], samples: int, yardstick: Yardstick | None = None
+        self,
+        original: Callable[[Any], Any],
+        batches: Sequence[Any],
+        samples: int,
+        yardstick: Yardstick | None = None,
     ) -> None:
         self.batches, self.samples = batches, samples
         self.originals = [outputs_of(original(batch)) for batch in batches]

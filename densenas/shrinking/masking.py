@@ -1,9 +1,11 @@
 """Runs the original model as if it had been shrunk, by giving its layers other weights."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -52,18 +54,17 @@ class Masked(TorchFunctionMode):
     def __init__(self, plan: Plan, fits: Fits) -> None:
         super().__init__()
         self.network, self.fits = plan.network, fits
-        model, layers = self.network.model, self.network.layers.values()
-        self._places = Places({id(weight): name for name, weight in model.named_parameters()})
+        self._places = Places(self.network.weight_names)
+        layers = self.network.layers.values()
         self._layers = {own.weight.name: own for own in layers}
         self._shortcuts = {own.sequel.shortcut for own in layers if own.sequel}
         self._pools = {own.pooled[0] for own in layers if own.pooled}
         self._seen: dict[Place, Tensor] = {}
-        self._narrowed_norms: dict[Place, tuple[int, Tensor]] = {}
-        for op in self.network.tape.ops:
-            dim = self.network.channels.normalised.get(op)
-            units = None if dim is None else self.network.axes(op.inputs[0]).get(dim)
-            if dim is not None and units is not None and not plan.keep[units].all():
-                self._narrowed_norms[op.place] = dim, torch.tensor(plan.keep[units]).nonzero()[:, 0]
+        self._narrowed_norms = {
+            place: (dim, torch.from_numpy(np.flatnonzero(plan.keep[units])))
+            for place, (dim, units) in self.network.normalised.items()
+            if not plan.keep[units].all()
+        }
 
     def run(self, inputs: Any) -> Any:
         with self:
@@ -105,9 +106,9 @@ class Masked(TorchFunctionMode):
             args[at] = fit.weight
         elif fit is not None:
             kwargs["weight"] = fit.weight
-        if self.is_rough and layer.taps * len(layer.inputs) * len(layer.outputs) >= ROUGH_FROM:
-            lowered, options = tree_map_only(Tensor, rough, (args, kwargs))
-            output = func(*lowered, **options).to(reading.x.dtype)
+        if self.is_rough and not kwargs and math.prod(layer.weight.shape) >= ROUGH_FROM:
+            lowered = [rough(own) if isinstance(own, Tensor) else own for own in args]
+            output = func(*lowered).to(reading.x.dtype)
         else:
             output = func(*args, **kwargs)
         if fit is not None and fit.offset is not None:
@@ -139,7 +140,9 @@ def unrepaired(plan: Plan) -> Fits:
     for name, layer in plan.network.layers.items():
         if name in plan.ranks or not plan.features(layer).all():
             weight = layer.as_weight(kept_matrix(plan, layer))
-            fits[name] = Fit(of_low_rank(weight, *plan.ranks[name]) if name in plan.ranks else weight)
+            fits[name] = Fit(
+                of_low_rank(weight, *plan.ranks[name]) if name in plan.ranks else weight
+            )
     return fits
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
 from densenas.shrinking.fidelity import Yardstick, outputs_of
-from densenas.shrinking.masking import Fits, Masked, Reading, kept_matrix
+from densenas.shrinking.masking import Masked, Reading, kept_matrix
 from densenas.shrinking.moments import Moments, cholesky, gram, rough
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.sampling import Quotas, Sample, drawn
@@ -52,19 +52,17 @@ class Statistics:
 
 
 def measure(
-    plan: Plan,
-    fits: Fits,
+    dense: Plan,
     chunks: Sequence[Callable[[], Any]],
     quotas: Quotas,
     yardstick: Yardstick,
-    targets: Targets | None,
+    targets: Targets,
     progress: Callable[[int, int], None],
 ) -> dict[Layer, Statistics]:
-    """Measures the network that `plan` and `fits` make, and fills `targets` if it is given."""
-    layers = [layer for layer in plan.live_layers() if layer.name not in plan.branches]
-    tallies = {layer: _Tally(plan, layer, fits, quotas, targets) for layer in layers}
+    """Measures the original, whose plan is `dense`, and fills `targets`."""
+    tallies = {layer: _Tally(dense, layer, quotas, targets) for layer in dense.live_layers()}
     for number, chunk in enumerate(chunks):
-        run, inputs = _Probed(plan, fits, tallies, number), chunk()
+        run, inputs = _Probed(dense, tallies, number), chunk()
         with torch.enable_grad():
             outputs = outputs_of(run.run(inputs))
         reached = {path: x for path, x in outputs.items() if x.requires_grad}
@@ -73,21 +71,18 @@ def measure(
             torch.autograd.grad(
                 [*reached.values()], run.probe, [*noise.values()], allow_unused=True
             )
-        for reading, output in list(run.waiting.values()):
+        for reading, shape, size in list(run.waiting.values()):
             # No gradient came, so a share of error here counts as that share at the output.
-            blind = torch.randn_like(output) * output[0].square().sum().clamp_min(1e-30).rsqrt()
+            blind = torch.randn(shape, device=size.device) / size.clamp_min(1e-15)
             tallies[reading.layer].add(reading, blind, number)
         progress(number + 1, len(chunks))
     return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
 
 
 class _Tally:
-    def __init__(
-        self, plan: Plan, layer: Layer, fits: Fits, quotas: Quotas, targets: Targets | None
-    ) -> None:
+    def __init__(self, plan: Plan, layer: Layer, quotas: Quotas, targets: Targets) -> None:
         self.layer, self.quotas, self.targets = layer, quotas, targets
-        fit = fits.get(layer.name)
-        self.matrix = (layer.as_matrix(fit.weight) if fit else kept_matrix(plan, layer)).float()
+        self.matrix = kept_matrix(plan, layer).float()
         self.indices = quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self.curvature: Any = 0
@@ -106,9 +101,8 @@ class _Tally:
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
-        if self.targets is not None:
-            values = (rough(rows) @ rough(self.matrix).mT).float().transpose(0, 1).flatten(1) + sample.shortcut(reading)
-            self.targets[layer, reading.use, chunk] = Target(sample, values)
+        written = (rough(rows) @ rough(self.matrix).mT).float().transpose(0, 1).flatten(1)
+        self.targets[layer, reading.use, chunk] = Target(sample, written + sample.shortcut(reading))
 
     def _add_curvature(self, gradient: Tensor) -> None:
         rows = channel_rows(gradient, self.layer.dim).float()
@@ -138,27 +132,33 @@ class _Probed(Masked):
 
     is_rough = True
 
-    def __init__(self, plan: Plan, fits: Fits, tallies: dict[Layer, _Tally], chunk: int) -> None:
-        super().__init__(plan, fits)
+    def __init__(self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int) -> None:
+        super().__init__(plan, {})
         self.tallies, self.chunk = tallies, chunk
         self.probe: Tensor | None = None
-        self.waiting: dict[tuple[Layer, int], tuple[Reading, Tensor]] = {}
+        self.waiting: dict[tuple[Layer, int], tuple[Reading, torch.Size, Tensor]] = {}
+        """Calls whose gradient is yet to come, with their output's shape and a sample's norm."""
 
     def after(self, reading: Reading, output: Tensor) -> Tensor:
         if reading.layer not in self.tallies or not output.numel():
             return output
         if self.probe is None:
             self.probe = output.new_zeros((), requires_grad=True)
-        # A new tensor: the hook of a view is lost when the view is changed in place.
-        output = output + self.probe
+        # The hook of a view would be lost if the view were changed in place.
+        if output._is_view() or not output.requires_grad or not self.waiting:
+            output = output + self.probe
         shortcut = None if reading.shortcut is None else reading.shortcut.detach().clone()
         key = reading.layer, reading.use
-        self.waiting[key] = replace(reading, shortcut=shortcut), output.detach()
+        self.waiting[key] = (
+            replace(reading, shortcut=shortcut),
+            output.shape,
+            output.detach()[0].norm(),
+        )
         if output.requires_grad:
             output.register_hook(partial(self._arrived, key))
         return output
 
     def _arrived(self, key: tuple[Layer, int], gradient: Tensor | None) -> None:
         if gradient is not None:
-            reading, _ = self.waiting.pop(key)
+            reading, *_ = self.waiting.pop(key)
             self.tallies[reading.layer].add(reading, gradient, self.chunk)

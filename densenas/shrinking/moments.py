@@ -2,26 +2,19 @@
 
 import os
 
-import numpy as np
 import torch
+from scipy.linalg.blas import ssyrk
 from torch import Tensor
 
 DAMPING = float(os.environ.get("DAMP", 0.003))
 SCARCITY = float(os.environ.get("SCAR", 0.1))
 """Each feature is damped by its variance times DAMPING + SCARCITY × features / rows."""
 
-BATCHED_ROWS = 2048
-"""A product over fewer rows than this is bound by memory."""
+BATCHED_ROWS, MOST_ROWS = 256, 2048
+"""A product over fewer rows is bound by memory, and a copy of more would leave the cache."""
 
-
-def gram(rows: Tensor) -> Tensor:
-    """rowsᵀ · rows for each group. NumPy computes half of a symmetric product, and torch all."""
-    if not rows.is_cpu or rows.shape[2] < 128:
-        return rows.mT @ rows
-    products = rows.new_empty(len(rows), rows.shape[2], rows.shape[2])
-    for own, product in zip(rows.contiguous().numpy(), products.numpy(), strict=True):
-        np.matmul(own.T, own, out=product)
-    return products
+SYMMETRIC_FROM = 256
+"""From this many features, BLAS's symmetric product is twice as quick on a CPU as torch's."""
 
 
 def rough(matrix: Tensor) -> Tensor:
@@ -30,49 +23,77 @@ def rough(matrix: Tensor) -> Tensor:
     return matrix.bfloat16() if is_quicker else matrix
 
 
+class Gram:
+    """The sum of rowsᵀ · rows, for rows shaped (groups, rows, features)."""
+
+    def __init__(self) -> None:
+        self._sum: Tensor | None = None
+
+    def add(self, rows: Tensor) -> None:
+        if self._sum is None:
+            self._sum = rows.new_zeros(len(rows), rows.shape[2], rows.shape[2])
+        if not rows.is_cpu or rows.shape[2] < SYMMETRIC_FROM:
+            self._sum.baddbmm_(rows.mT, rows)
+            return
+        for own, total in zip(rows.contiguous().numpy(), self._sum.numpy(), strict=True):
+            ssyrk(1.0, own.T, 1.0, total.T, overwrite_c=True)  # the lower triangle
+
+    def result(self) -> Tensor:
+        """Call it once."""
+        assert self._sum is not None
+        lower, self._sum = self._sum.tril_(), None
+        return lower.add_(lower.tril(-1).mT)
+
+
+def gram(rows: Tensor) -> Tensor:
+    (total := Gram()).add(rows)
+    return total.result()
+
+
 class Moments:
     """Of rows shaped (groups, rows, features). Without `centred` the mean counts as zero."""
 
     def __init__(self, *, centred: bool) -> None:
-        self.centred, self.total = centred, 0.0
-        self._squares, self._waiting = 0.0, list[tuple[Tensor, Tensor]]()
-        self._sums: list[Tensor] = []
+        self.centred, self._total, self._squares = centred, 0.0, 0.0
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._products, self._sums = Gram(), list[Tensor]()
 
     def add(self, rows: Tensor, weights: Tensor) -> None:
         self._waiting.append((rows, weights))
-        self.total += float(weights.sum())
-        self._squares += float(weights.square().sum())
-        if sum(len(own) for _, own in self._waiting) >= min(BATCHED_ROWS, rows.shape[2]):
+        if sum(len(own) for _, own in self._waiting) >= BATCHED_ROWS:
             self._multiply()
 
     def result(self) -> tuple[Tensor, Tensor]:
         """The mean, and the damped covariance. Call it once."""
         self._multiply()
-        shift, sums, products = self._sums
-        self._sums, mean = [], sums / self.total
-        covariance = products.div_(self.total).baddbmm_(mean.mT, mean, alpha=-1)
+        shift, mean = self._sums[0], self._sums[1] / self._total
+        covariance = self._products.result().div_(self._total).baddbmm_(mean.mT, mean, alpha=-1)
         variances = covariance.diagonal(dim1=1, dim2=2)
-        rows = self.total**2 / self._squares
+        rows = self._total**2 / self._squares
         # A feature that the samples never showed varying may still do so.
         varying = variances.where(variances > 1e-12 * variances.amax(1, keepdim=True), torch.nan)
-        typical = variances.clamp_min(0) + 1e-2 * varying.nanquantile(0.25, 1, keepdim=True).nan_to_num()
-        variances += (DAMPING + SCARCITY * variances.shape[1] / rows) * typical + 1e-20
+        floor = 1e-2 * varying.nanquantile(0.25, 1, keepdim=True).nan_to_num()
+        share = DAMPING + SCARCITY * variances.shape[1] / rows
+        variances += share * (variances.clamp_min(0) + floor) + 1e-20
         return shift + mean, covariance
 
     def _multiply(self) -> None:
-        if not self._waiting:
+        for_now, self._waiting = self._waiting, []
+        if not for_now:
             return
-        rows = torch.cat([own for own, _ in self._waiting], 1)
-        weights = torch.cat([own for _, own in self._waiting])
-        self._waiting = []
-        # Sums near zero keep their digits.
-        shift = self._sums[0] if self._sums else rows.mean(1, keepdim=True) * self.centred
-        roots = weights.sqrt()
-        rows.sub_(shift).mul_(roots[:, None])
-        sums, products = (roots @ rows)[:, None] * self.centred, gram(rows)
-        if self._sums:
-            sums, products = self._sums[1].add_(sums), self._sums[2].add_(products)
-        self._sums = [shift, sums, products]
+        each, weights = zip(*for_now, strict=True)
+        rows, weight = each[0] if len(each) == 1 else torch.cat(each, 1), torch.cat(weights)
+        self._total += float(weight.sum())
+        self._squares += float(weight.square().sum())
+        if not self._sums:  # sums near zero keep their digits
+            shift = rows[:, :MOST_ROWS].float().mean(1, keepdim=True) * self.centred
+            self._sums = [shift, torch.zeros_like(shift)]
+        for some, roots in zip(
+            rows.split(MOST_ROWS, 1), weight.sqrt().split(MOST_ROWS), strict=True
+        ):
+            scaled = (some - self._sums[0]).mul_(roots[:, None])
+            self._sums[1] += (roots @ scaled)[:, None] * self.centred
+            self._products.add(scaled)
 
 
 def cholesky(covariance: Tensor) -> Tensor:
@@ -82,5 +103,5 @@ def cholesky(covariance: Tensor) -> Tensor:
         if not failed.any():
             return factor
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal += extra * diagonal.abs().mean()
+        diagonal += extra * diagonal.abs().mean() + 1e-30
     return torch.linalg.cholesky(covariance)

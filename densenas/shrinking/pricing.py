@@ -64,7 +64,9 @@ class LayerPrice:
             total = self.parts["whole"](full, outputs)
             return total + self.parts["centre"](pointwise, outputs) if pointwise else total
         first, second = ("front", "side") if bottleneck.split else ("whole", "point")
-        return self.parts[first](full, bottleneck.rank) + self.parts[second](bottleneck.rank, outputs)
+        return self.parts[first](full, bottleneck.rank) + self.parts[second](
+            bottleneck.rank, outputs
+        )
 
 
 class Part(NamedTuple):
@@ -95,7 +97,9 @@ def parts_of(layer: Layer) -> dict[str, Part]:
         ends = [(op.activations[0].shape[-1], op.outputs[0].shape) for op in layer.calls]
         rows = sum(last * math.prod(output[:-1]) for last, output in ends) // len(layer.outputs)
         parts["front"] = Part((*kernel[:-1], 1), (*strides[:-1], 1), ones, rows)
-        parts["side"] = Part((*ones[1:], kernel[-1]), (*ones[1:], strides[-1]), parts["front"].strides, layer.rows)
+        parts["side"] = Part(
+            (*ones[1:], kernel[-1]), (*ones[1:], strides[-1]), parts["front"].strides, layer.rows
+        )
     return parts
 
 

@@ -67,7 +67,9 @@ def refit(
         inner, spread = _through(bottleneck, layer, parts, statistics)
         if room is not None:
             level = solve([inner], wanted, room, rounds)
-        for part, weight in zip(parts, spread(inner.weight).split([len(own) for own in blocks], 2), strict=True):
+        for part, weight in zip(
+            parts, spread(inner.weight).split([len(own) for own in blocks], 2), strict=True
+        ):
             part.weight.copy_(weight)
     for indices, part in zip(blocks, parts, strict=True):
         matrix[..., indices] = part.weight
@@ -113,7 +115,9 @@ def _solve(
         if done and room is not None:
             # Where the ReLU gave zero, any output below zero is right.
             signs, slack = room
-            due = torch.where(slack > 0, torch.addcmul(slack, error, signs).clamp_max_(0).mul_(signs), error)
+            due = torch.where(
+                slack > 0, torch.addcmul(slack, error, signs).clamp_max_(0).mul_(signs), error
+            )
             due *= OVERSHOOT
         else:
             due = error.clone()
@@ -151,13 +155,18 @@ def _through(
     side, taps = (layer.kernel[-1], layer.taps) if bottleneck.split else (1, 1)
     if bottleneck.split:
         (part,) = parts
-        whitened, factor = split_whitened(statistics.weighted(part.weight)[0], part.covariance[0], taps, side)
+        whitened, factor = split_whitened(
+            statistics.weighted(part.weight)[0], part.covariance[0], taps, side
+        )
         factors = [factor]
     else:
         whitened = statistics.weighted(torch.cat([own.weight @ own.factor for own in parts], 2))[0]
         factors = [own.factor[0] for own in parts]
     found = directions(whitened, bottleneck.rank).split([len(own) for own in factors])
-    reads = [torch.linalg.solve_triangular(a.T, b, upper=True) for a, b in zip(factors, found, strict=True)]
+    reads = [
+        torch.linalg.solve_triangular(a.T, b, upper=True)
+        for a, b in zip(factors, found, strict=True)
+    ]
 
     def first_half(features: Tensor, read: Tensor) -> Tensor:
         return (by_side(features, taps, side) @ read).flatten(-2)

@@ -29,7 +29,10 @@ class Sensitivity:
         may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
             indices, mean, covariance = statistics.blocks.pop(0)
-            weight, factor = statistics.weighted(statistics.matrix[..., indices]), cholesky(covariance)
+            weight, factor = (
+                statistics.weighted(statistics.matrix[..., indices]),
+                cholesky(covariance),
+            )
             if may_split and len(indices) % layer.taps == 0:
                 split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
                 self.tails[True] = SPLIT_REFIT * tails(split)

@@ -5,7 +5,6 @@ add up instead, and a cut can cost a hundred times what was estimated.
 """
 
 import math
-import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -16,7 +15,8 @@ from densenas.shrinking.masking import Fit, Fits
 from densenas.shrinking.moments import cholesky
 from densenas.shrinking.sensitivity import Sensitivity, Surgeon
 
-CUT_SHARE = 0.2
+LOST_SHARE, MOST_CUT = 0.02, 0.5
+"""A trial cuts inputs until it loses this share of the layer, or has cut this share of them."""
 MOST_TRIALS = 256
 """Beyond this many layers, neighbours share a trial."""
 LOWEST, HIGHEST = 0.1, 1000.0
@@ -26,8 +26,10 @@ LOWEST, HIGHEST = 0.1, 1000.0
 def correct(
     sensitivities: Mapping[Layer, Sensitivity],
     loss_of: Callable[[Fits], float],
+    samples: int,
     progress: Callable[[int, int], None],
 ) -> None:
+    """`loss_of` runs the network on so many `samples`."""
     layers = list(sensitivities)
     size = math.ceil(len(layers) / MOST_TRIALS)
     ratios: dict[Layer, float] = {}
@@ -41,7 +43,11 @@ def correct(
         progress(start + len(cuts), len(layers))
     median = float(np.median(list(ratios.values()))) if ratios else 1.0
     for layer, ratio in ratios.items():
-        sensitivities[layer].scale = min(max(ratio / median, LOWEST), HIGHEST)
+        # What so few samples could show by chance is no reason to correct.
+        factor = math.log(min(max(ratio / median, LOWEST), HIGHEST))
+        sensitivities[layer].scale = math.exp(
+            math.copysign(max(abs(factor) - samples**-0.5, 0), factor)
+        )
 
 
 def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
@@ -49,14 +55,22 @@ def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
     numbers = np.arange(layer.taps * len(layer.inputs)).reshape(layer.taps, -1)
     sets = numbers.T if len(layer.inputs) >= 8 else numbers.reshape(-1, 1)
     surgeon = Surgeon(sensitivity)
-    going = sets[np.argsort(surgeon.losses(sets))[: math.ceil(CUT_SHARE * len(sets))]].flatten()
+    losses = surgeon.losses(sets)
+    order = np.argsort(losses)[: math.ceil(MOST_CUT * len(sets))]
+    going = sets[
+        order[: 1 + (losses[order].cumsum() < LOST_SHARE * sensitivity.energy).sum()]
+    ].flatten()
     matrix = sensitivity.statistics.matrix.clone()
     offset = torch.zeros_like(matrix[..., :1])
-    for indices, inverse, mean in zip(sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True):
+    for indices, inverse, mean in zip(
+        sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True
+    ):
         if len(at := np.flatnonzero(np.isin(indices, going))):
             rows = inverse[:, at]
             change = matrix[..., indices[at]] @ torch.cholesky_solve(rows, cholesky(rows[..., at]))
             matrix[..., indices] -= change
             offset += change @ mean.mT
     like = layer.weight.constant
-    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like)), float(surgeon.losses(going[None])[0])
+    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like)), float(
+        surgeon.losses(going[None])[0]
+    )

@@ -155,7 +155,9 @@ def thinned(
         else:
             first, second = _factors(weight, rank, split, fill)
             behind = [split and dim == weight.ndim - 1 for dim in range(2, weight.ndim)]
-            front.append(_layer(layer, first, None, False, _geometry(layer, [not own for own in behind])))
+            front.append(
+                _layer(layer, first, None, False, _geometry(layer, [not own for own in behind]))
+            )
             part = _layer(layer, second, bias, True, _geometry(layer, behind))
         if front:
             part.front = nn.Sequential(*front).train(layer.training)
@@ -205,7 +207,9 @@ def _geometry(layer: Layer, sides: Sequence[bool]) -> dict[str, Any]:
 
     padding = layer.padding if isinstance(layer.padding, str) else along(layer.padding, 0)
     geometry = {"stride": along(layer.stride, 1), "dilation": along(layer.dilation, 1)}
-    return geometry | ({"padding": padding, "padding_mode": layer.padding_mode} if any(padding) else {})
+    return geometry | (
+        {"padding": padding, "padding_mode": layer.padding_mode} if any(padding) else {}
+    )
 
 
 def _layer(

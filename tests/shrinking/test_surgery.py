@@ -43,7 +43,9 @@ def random_plan(network, rng, branches=0.2):
         if Leaning({}, int).may_drop(layer) and rng.random() < branches:
             plan.branches.add(name)
         elif layer.is_replaceable and not shape.pointwise and rng.random() < 0.3:
-            plan.ranks[name] = Bottleneck(rng.randint(1, shape.outputs), layer.may_split and rng.random() < 0.5)
+            plan.ranks[name] = Bottleneck(
+                rng.randint(1, shape.outputs), layer.may_split and rng.random() < 0.5
+            )
     return plan
 
 

@@ -23,6 +23,10 @@ class LayerRule:
             with the dimension of those entries.
         inputs: the attributes that hold the number of channels that it reads.
         outputs: likewise, for those that it writes.
+
+    >>> import densenas
+    >>> densenas.LayerRule(tensors={"weight": 0, "bias": 0}, inputs=("num_features",)).dim
+    1
     """
 
     dim: int = 1

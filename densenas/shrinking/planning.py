@@ -1,0 +1,114 @@
+"""Finds the plan for a budget: tries a few leanings, and corrects by what the result measures."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import NamedTuple
+
+from densenas.shrinking.choosing import Chooser, Leaning, smallest
+from densenas.shrinking.engine import Engine
+from densenas.shrinking.meters import Meter
+from densenas.shrinking.plan import Move, Plan
+from densenas.shrinking.pricing import Prices, rough_time_prices
+from densenas.space.genotype import Genotype
+
+RANK_FACTORS = (0.5, 2.0)
+"""On the estimated losses of bottlenecks, for each candidate. The other moves all drop features,
+and are estimated alike. Which of the two kinds repair mends better differs between networks."""
+
+CORRECTIONS = 5
+
+
+class Choice(NamedTuple):
+    """A plan whose network has been built, checked and measured."""
+
+    plan: Plan
+    genotype: Genotype
+    amount: float
+
+
+class Planner:
+    def __init__(self, engine: Engine, meter: Meter, moves: Collection[Move]) -> None:
+        self.engine, self.meter, self.moves = engine, meter, moves
+        self._rank_factor: float | None = None
+        self._chooser: Chooser | None = None
+        self._reached = math.inf, 0
+        """The chooser's last aim, and how much was barred then."""
+
+    @cached_property
+    def least(self) -> Choice:
+        """The smallest network. It needs no statistics."""
+        return self._checked(
+            lambda: smallest(self.engine.dense, self.meter.prices, self._leaning(1))
+        )
+
+    def is_impossible(self, limit: float) -> bool:
+        """Quick, and builds no network for a budget that is plainly possible."""
+        plan = smallest(self.engine.dense, self.meter.prices, self._leaning(1))
+        return self.meter.estimate(plan) > limit / 2 and self.least.amount > limit
+
+    def within(self, limit: float) -> Choice:
+        """The best choice found that measures at most `limit`, or else the smallest."""
+        meter, best = self.meter, None
+        aim = target = limit * (1 - meter.slack / 2)
+        for _ in range(CORRECTIONS):
+            choice = self.near(aim)
+            estimate, amount = meter.estimate(choice.plan), choice.amount
+            if amount <= limit and (best is None or amount > best.amount):
+                best = choice
+            is_good = min(0.99 * estimate, limit * (1 - meter.slack)) <= amount <= limit
+            if is_good or estimate > aim:  # or no move was left
+                break
+            saved = max(meter.estimate(self.engine.dense) - estimate, 1e-12)
+            slope = min(max((meter.dense - amount) / saved, 0.25), 4)
+            aim = estimate + (target - amount) / slope
+        return best or self.least
+
+    def near(self, aim: float) -> Choice:
+        """The choice that is estimated at `aim`. Falling aims go on from each other."""
+        if self._rank_factor is None:
+            self._judge_candidates(aim)
+        return self._checked(lambda: self._plan(aim))
+
+    def _judge_candidates(self, aim: float) -> None:
+        factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
+        plans = []
+        for self._rank_factor in factors:
+            self._chooser = None
+            plans.append(self._plan(aim))
+        if any(plan != plans[0] for plan in plans):
+            losses = [
+                self.engine.loss(plan, self.engine.repaired(plan, quick=True)) for plan in plans
+            ]
+            if (best := factors[losses.index(min(losses))]) != self._rank_factor:
+                self._rank_factor, self._chooser = best, None
+
+    def _plan(self, aim: float) -> Plan:
+        engine, prices = self.engine, self.meter.prices
+        last_aim, barred = self._reached
+        if self._chooser is None or aim > last_aim or barred != len(engine.checker.barred):
+            self._chooser = None  # so that two are not in memory at once
+            leaning = self._leaning(self._rank_factor or 1)
+            self._chooser = Chooser(engine.dense, engine.sensitivities, prices, self._time, leaning)
+        self._reached = aim, len(engine.checker.barred)
+        whole, limit = prices.total(engine.dense), aim / prices.scale
+        for cost in self._chooser.rounds(limit):
+            engine.report("choose", int(100 * (whole - cost) / (whole - limit)), 100)
+        engine.report("choose", 100, 100)
+        return self._chooser.plan.copy()
+
+    @cached_property
+    def _time(self) -> Prices:
+        return rough_time_prices(self.engine.network)
+
+    def _leaning(self, rank_factor: float) -> Leaning:
+        factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}
+        return Leaning(
+            factors, self.meter.alignment, self.engine.checker.barred, self.engine.subject.branches
+        )
+
+    def _checked(self, planner: Callable[[], Plan]) -> Choice:
+        """Plans again, without the moves at fault, until the network is right."""
+        while (found := self.engine.checker.passed(plan := planner())) is None:
+            pass
+        return Choice(plan, found[0], self.meter.measure(found[1]))
