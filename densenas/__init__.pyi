@@ -7,7 +7,8 @@ from .graph.cost import Cost as Cost
 from .graph.rules.modules import LayerRule as LayerRule
 from .graph.rules.modules import register_rule as register_rule
 from .runs.contract import check_space as check_space
-from .runs.model_file import load as load
+from .runs.saving import load as load
+from .runs.saving import save as save
 from .shrinking.derivation import Derivation as Derivation
 from .shrinking.derivation import derive as derive
 from .shrinking.derivation import shrink as shrink

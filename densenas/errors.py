@@ -17,6 +17,10 @@ class DenseNASError(Exception):
     """
 
 
+class ForeignFile(DenseNASError):
+    """Another program wrote the file."""
+
+
 class Diverged(DenseNASError):
     """The loss or the weights stopped being finite."""
 

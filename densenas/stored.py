@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, ForeignFile
 from densenas.files import write_text
 
 FORMAT = 2
@@ -33,8 +33,8 @@ def check_header(document: Any, kind: str, path: Path) -> None:
         )
 
 
-def foreign(path: Path, kind: str) -> DenseNASError:
-    return DenseNASError(f"{path} is not a densenas {kind}: another program made it.")
+def foreign(path: Path, kind: str) -> ForeignFile:
+    return ForeignFile(f"{path} is not a densenas {kind}: another program made it.")
 
 
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from densenas import Junction
 
-from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width, conv3x3
+from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width, arguments, conv3x3
 
 
 class ASDCN(nn.Module):
@@ -35,6 +35,7 @@ class ASDCN(nn.Module):
         zero_start: bool = False,
     ) -> None:
         super().__init__()
+        self.hyperparameters = arguments(locals())
         self.head = Head(channels, centre_input)
         self.blocks = nn.ModuleList(
             DenseBlock(channels, channels, layers, search_fusion=search_fusion)

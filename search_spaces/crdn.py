@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densenas import Junction
 
-from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width
+from .parts import DenseBlock, Depth, Head, Reconstruction, Scale, Tail, Width, arguments
 
 
 class Cascade(nn.Module):
@@ -87,6 +87,7 @@ class CRDN(nn.Module):
         zero_start: bool = False,
     ) -> None:
         super().__init__()
+        self.hyperparameters = arguments(locals())
 
         def rsdbs(count: int) -> list[nn.Module]:
             return [

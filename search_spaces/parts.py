@@ -1,6 +1,6 @@
 """What the two papers' networks have in common: dense blocks, tails and the size limits."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -12,6 +12,11 @@ Scale = Literal[2, 3, 4]
 Depth = Annotated[int, Field(ge=1, le=32)]
 Width = Annotated[int, Field(ge=1, le=512)]
 Tail = Literal["subpixel", "attention"]
+
+
+def arguments(local_variables: dict[str, Any]) -> dict[str, Any]:
+    """As a space's `hyperparameters`, they let `densenas.save` write a file that opens alone."""
+    return {k: v for k, v in local_variables.items() if k not in ("self", "__class__")}
 
 
 def conv3x3(in_channels: int, out_channels: int) -> nn.Conv2d:

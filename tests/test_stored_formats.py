@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import densenas
 from densenas.cli.app import execute
@@ -67,3 +68,28 @@ def test_a_setting_that_a_stored_run_lacks_counts_as_its_default(stored, capfd, 
         assert status == 2 and "retrain.final_lr is 1e-05, but was 0.0" in err
     else:
         assert "retrained-2.safetensors" in out
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures" / "format-2", tmp_path / "stored")
+    monkeypatch.chdir(folder)
+    return json.loads(Path("outputs.json").read_text())
+
+
+def test_models_of_format_2_compute_what_they_did(second):
+    x = torch.linspace(0, 1, 48).view(1, 3, 4, 4)
+    own = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1))
+    networks = {"run": densenas.load("run"), "own": densenas.load("own.safetensors", into=own)}
+    for name, network in networks.items():
+        assert network(x)[0, :3, 1, 1].tolist() == pytest.approx(second[name], abs=2e-6)
+    genotype = densenas.Genotype.load("own.json")
+    densenas.extract(own, genotype).load_state_dict(networks["own"].state_dict())
+
+
+def test_a_run_of_format_2_repeats_its_result_and_retrains(second, capfd):
+    before = json.loads(Path("run/budget-60pct/retrained/result.json").read_text())
+    again = printed(capfd, "run", "--run", "run")
+    assert again["retrained"]["metrics"] == before["metrics"] and again["derived"]["changes"]
+    longer = printed(capfd, "retrain", "--run", "run", "--steps", "1")["retrained"]
+    assert longer["metrics_at_start"] == pytest.approx(before["metrics_at_start"], rel=1e-3)

@@ -34,7 +34,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "space": ("space.name", str, "NAME", "One of 'densenas spaces', or your own as file.py:name."),
     "weights": ("weights", Path, "FILE", "The trained state of that network."),
-    "model": ("model", str, "MODEL", "Train on from a model file, run folder or shipped model."),
+    "model": ("model", str, "MODEL", "A model file, run folder, shipped or community model."),
     "task": ("task", str, "NAME", "sr (default), distill, or your own as file.py:name."),
     "preset": ("preset", str, "NAME", "smoke, quick (default) or paper."),
     "data": ("data.train", list[Path], "DIR", "Training images. Repeatable."),
@@ -49,11 +49,24 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "cost": ("derive.cost", str, "NAME", "What the budget counts: params, multi-adds or latency."),
     "runtime": ("derive.runtime", str, "NAME", "Where latency is measured: torch or onnx."),
     "input_size": ("derive.input_size", str, "WxH", "The input at which latency is measured."),
+    "moves": ("derive.moves", str, "A,B", "Of connection, width, heads, branch and rank."),
+    "protect": ("derive.protect", list[str], "NAME", "A module to leave as it is. Repeatable."),
+    "samples": ("derive.samples", int, "N", "The most samples to measure on. Default: 512."),
     "repair": ("derive.repair", bool, "--repair/--no-repair", "Refit the weights that are kept."),
     "from_scratch": ("retrain.from_scratch", bool, "--from-scratch/--inherit", "Start afresh."),
 }
 TRAINING = ("space", "weights", "task", "preset", "data", "val", "scale", "steps", "seed", "device")
-RULE = ("threshold", "budget", "cost", "runtime", "input_size", "repair")
+RULE = (
+    "threshold",
+    "budget",
+    "cost",
+    "runtime",
+    "input_size",
+    "moves",
+    "protect",
+    "samples",
+    "repair",
+)
 
 
 def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., None]]:

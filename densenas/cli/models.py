@@ -1,8 +1,9 @@
 """The commands that describe models and spaces. Heavy imports wait until one is called."""
 
+import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,7 +13,7 @@ from densenas.cli.terminal import say, show_table
 from densenas.errors import DenseNASError, refuse_existing
 from densenas.models import config_of, file_of
 from densenas.models.cards import cards
-from densenas.runs.overrides import Overrides
+from densenas.runs.overrides import Overrides, from_flags
 from densenas.runs.session import Session
 
 
@@ -25,6 +26,7 @@ def plot(
     block: Annotated[
         str | None, Option(metavar="NAME", help="One block or cascade, by name or number.")
     ] = None,
+    layers: Annotated[bool, Option("--layers", help="What each layer kept, and its cost.")] = False,
     model: ModelName = None,
     run: Run = None,
     space: ModelSpace = None,
@@ -37,17 +39,27 @@ def plot(
     Example: densenas plot --block 1 --out block.png
     """
     from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
+    from densenas.runs.results import DerivationResult
     from densenas.space.genotype import Genotype
     from densenas.viz.graphs import plot
 
     path = model_path(name := model_name(model, run, session))
-    is_genotype, in_run = path.suffix == ".json", (path.parent / "result.json").exists()
-    genotype = Genotype.load(path) if is_genotype else ModelFile.open(path, space).genotype
-    stem = "-".join(filter(None, ["blocks" if in_run else path.stem, block])).replace("/", "-")
+    is_genotype, in_run = path.suffix.lower() == ".json", (path.parent / "result.json").exists()
+    found = None if is_genotype else ModelFile.load(path, space)
+    subject: Any = found.blueprint.outlined(found.genotype) if found else Genotype.load(path)
+    derived = DerivationResult.find(path.parent) if in_run and found else None
+    kind = (
+        "layers" if derived and derived.layers and (layers or not subject.junctions) else "blocks"
+    )
+    if derived and kind == "layers":
+        subject = derived.drawable()
+    elif layers:
+        raise DenseNASError("--layers needs a model in the run that derived it. Drop it.")
+    stem = "-".join(filter(None, [kind if in_run else path.stem, block])).replace("/", "-")
     picture = out or (Path() if is_shipped(name) else path.parent) / f"{stem}.svg"
     if out or is_genotype or not (in_run and picture.exists()):  # A run's own is up to date.
         refuse_existing(picture, overwrite)
-        plot(genotype, picture, block)
+        plot(subject, picture, block)
     return {"picture": picture}, lambda: say(f"Picture: {picture}")
 
 
@@ -59,6 +71,15 @@ def export(
     run: Run = None,
     half: Annotated[bool, Option("--half", help="float16 weights, input and output.")] = False,
     free_batch: Annotated[bool, Option("--free-batch", help="Take any batch size.")] = False,
+    int8: Annotated[
+        bool, Option("--int8", help="8 bits, with measured speed and quality.")
+    ] = False,
+    data: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="For --int8. Default: the run's images.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="For --int8: the task, if it is your own.")
+    ] = None,
     space: ModelSpace = None,
     overwrite: Overwrite = False,
 ) -> Output:
@@ -70,15 +91,32 @@ def export(
     """
     from densenas.deploy.onnx_file import export
     from densenas.deploy.onnx_graph import require_onnx
+    from densenas.runs.from_model import task_of
     from densenas.runs.model_file import ModelFile, model_name, model_path
 
     refuse_existing(out, overwrite)
     if out.suffix.lower() != ".onnx":
         raise DenseNASError(f"--out must end in .onnx, which {out} does not.")
+    if (data or task) and not int8:
+        raise DenseNASError("--data and --task go with --int8. Add that, or drop them.")
     require_onnx()
-    found = ModelFile.open(model_path(model_name(model, run, session)), space)
-    export(found.network, found.blueprint.example(), out, half=half, free_batch=free_batch)
-    return {"onnx": out}, lambda: say(f"Wrote {out}")
+    file = model_path(model_name(model, run, session))
+    found = ModelFile.open(file, space)
+    flags = {
+        "space.name": ("--space", space),
+        "task": ("--task", task),
+        "data.train": ("--data", data),
+    }
+    own = task_of(found, file, from_flags(flags), session) if int8 else None
+    # Its speed is measured at the size at which its costs are counted.
+    example = found.blueprint.cost_example("cpu") if int8 else found.blueprint.example()
+    with warnings.catch_warnings(record=True) as caught:
+        measured = export(found.network, example, out, half=half, free_batch=free_batch, int8=own)
+    session.note(*(str(warning.message) for warning in caught if warning.category is UserWarning))
+    if measured is None:
+        return {"onnx": out}, lambda: say(f"Wrote {out}")
+    document = {"onnx": out, "speed_up": measured.speed_up} | asdict(measured)
+    return document, lambda: summaries.show_quantised(out, measured)
 
 
 @command("space", "task", "preset", "scale")

@@ -11,6 +11,7 @@ from densenas.cli.terminal import say, show_table
 from densenas.text import counted
 
 if TYPE_CHECKING:
+    from densenas.deploy.int8 import Quantised
     from densenas.models.cards import Card
     from densenas.runs.commands import Summary
     from densenas.runs.results import DerivationResult, Front, Size
@@ -31,16 +32,21 @@ def show_size(size: Size) -> None:
         ("Parameters", size.dense_params, size.params),
         ("Multiply-adds", size.dense_multi_adds, size.multi_adds),
     ]
-    show_table(["", "Dense", "Kept", "Share"], [(*row, f"{row[2] / row[1]:.0%}") for row in pairs])
+    show_table(
+        ["", "Dense", "Kept", "Share"],
+        [(*row, f"{row[2] / row[1]:.0%}") for row in pairs if row[1]],
+    )
 
 
 def _show_run(summary: Summary, against: str) -> None:
     derived, retrained = summary.derived, summary.retrained
-    say(f"\nKept by {derived.rule}: {_states(derived)}", "bold")
+    say(f"\nKept by {derived.rule}{f': {_states(derived)}' if derived.junctions else ''}", "bold")
     if summary.search or not retrained:
         _show_junctions(derived)
     say()
     show_size(derived)
+    for note in derived.notes:
+        say(note)
     if derived.seconds and derived.dense_seconds:
         say(
             f"Measured: {derived.seconds * 1000:.3g} ms against {derived.dense_seconds * 1000:.3g}"
@@ -66,8 +72,9 @@ def _show_run(summary: Summary, against: str) -> None:
         show_scores(summary.tests, "table")
     say(f"\nModel:    {summary.run / summary.model}")
     say(f"Genotype: {summary.run / derived.name / 'genotype.json'}")
-    if (picture := summary.run / derived.name / "blocks.png").exists():
-        say(f"Picture:  {picture}")
+    for name in ("blocks.png", "layers.svg"):
+        if (picture := summary.run / derived.name / name).exists():
+            say(f"Picture:  {picture}")
     if summary.report:
         say(f"Report:   {summary.report}")
 
@@ -117,6 +124,15 @@ def show_findings(findings: Findings, folder: Path, against: str) -> None:
         say(f"Front:  {folder / 'front'}")
     say(f"Run:    {folder / 'trials' / str(findings.best)}")
     say(f"Chart:  {folder / findings.charts[-1]}")
+
+
+def show_quantised(out: Path, found: Quantised) -> None:
+    rows = [
+        ("float32", found.float_bytes, found.float_seconds * 1000, *found.float_metrics.values()),
+        ("int8", found.bytes, found.seconds * 1000, *found.metrics.values()),
+    ]
+    show_table(["In ONNX Runtime, on the validation samples", "Bytes", "ms", *found.metrics], rows)
+    say(f"\nWrote {out}: {found.speed_up:.2f} times as fast as float32 on this CPU.")
 
 
 def show_cards(cards: list[Card]) -> None:

@@ -105,6 +105,8 @@ class TerminalSession(Session):
             self._figures = f"validation{self.against and f'{self.against}:'} " + "  ".join(
                 f"{k} {v:.4g}" for k, v in metrics
             )
+        else:
+            self._figures = ""
         news = progress.metrics is not None
         self._show(progress.stage.capitalize(), progress.step, progress.steps, self._figures, news)
 

@@ -53,7 +53,7 @@ def search(given: Overrides, session: Session, run: Run = None) -> Output:
             return summaries.of_run(commands.search(own), session.against)
 
 
-@command(*RULE, "space", "weights", "task", "preset", "data", "val", "scale", "device")
+@command(*RULE, "model", "space", "weights", "task", "preset", "data", "val", "scale", "device")
 def derive(
     given: Overrides,
     session: Session,
@@ -62,8 +62,8 @@ def derive(
 ) -> Output:
     """Make a genotype and a model from a finished search.
 
-    With no rule it uses the search's. With --space and --weights, a trained model needs no
-    search, and the options that describe it and its data apply.
+    With no rule it uses the search's. A --model, or a --space with its --weights, needs no
+    search, and goes to its budget in a new run.
 
     Example: densenas derive --budget 50% --cost latency --runtime onnx
     """

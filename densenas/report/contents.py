@@ -13,7 +13,7 @@ from densenas.runs.config import CODE_FLAGS, Config
 from densenas.runs.model_file import ModelFile, read_model
 from densenas.runs.overrides import group
 from densenas.runs.results import DerivationResult, TrainingResult
-from densenas.runs.run import Run
+from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
 from densenas.runs.tasks import plugin_class
 from densenas.stored import JsonFile, check_header
@@ -96,8 +96,10 @@ class Contents:
         self._open({key: name for key, name in code.items() if name})
         self.shape, self.derived_shape = map(self.shape_of, (self.model_identity, self.identity))
         """The task's options that shape the model, and those at which derivations were counted."""
-        if self.shape and (path / folder.START).exists():
-            self.derived_shape = read_model(path / folder.START)[0].blueprint.task_options
+        if (path / folder.START).exists() and (
+            first := read_model(path / folder.START)[0].blueprint
+        ):
+            self.derived_shape = first.task_options if self.shape else {}
         self.is_reshaped = self.shape != self.derived_shape
 
     def shape_of(self, identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,6 +109,10 @@ class Contents:
         """Validation scores can be compared only where this is the same."""
         own, data = self.identity["data"], identity["data"]
         return self.shape_of(identity), own if same_data(own, data) else data
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.derived is not None and self.derived.model == folder.START
 
     @property
     def distils(self) -> bool:
@@ -171,6 +177,9 @@ class Contents:
         if not absent:  # A user's task misses its data in its own way.
             with self.leaving_out("what needs this model's data, which is not found", Exception):
                 run = Run(config.but(**dict(self.plugin)), self.session)
+                if config.model is not None:
+                    first = ModelFile.open(self.path / folder.START, config.space["name"])
+                    run.start = Start(first, self.identity["model"])
                 data = self.model_identity["data"]
                 if run.plugin.locations and not same_data(data, run.task.fingerprint()):
                     raise DenseNASError("The data has changed since this model was trained.")

@@ -13,13 +13,12 @@ from densenas.report.charts import Charts
 from densenas.report.contents import Contents, Record
 from densenas.report.repeat import repeat
 from densenas.report.scores import Scored, boards_on, gap, leading_metric, validation_board
-from densenas.runs.results import size_of
 from densenas.runs.verdict import CONTENDERS
 from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import amount, counted, short_names, worded
 from densenas.viz.blocks import group_junctions, relative, title
-from densenas.viz.graphs import each_and_all
+from densenas.viz.graphs import each_and_all, layers_picture
 
 MOST_POINTS = 40
 _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
@@ -36,11 +35,16 @@ def page(
     boards = [*boards_on(tests, contents, scored), *filter(None, [validation])]
     model, derived = contents.model_file, contents.derived
     # A derivation is counted in the run's own shape, which the model's may not be.
-    size = size_of(model.genotype, model.wiring) if model else derived
+    size = model.blueprint.size(model.genotype) if model and contents.is_reshaped else derived
     files = Charts(contents, key, metric, validation, size).files()
-    genotype, panels = derived and Genotype(derived.junctions, derived.shares), []
-    if derived and model:  # whose wiring adds the layers that are fixed
-        genotype = derived.genotype(model.wiring)
+    genotype, panels = derived.genotype if derived and derived.junctions else None, []
+    if genotype and model:  # whose blueprint adds the layers that are fixed
+        genotype = model.blueprint.outlined(genotype)
+    if derived and derived.layers and derived.changes:
+        with contents.leaving_out("the layers, which could not be drawn", DenseNASError):
+            kept = derived.drawable()
+            totals = {m: (kept.cost[m], kept.dense_cost[m]) for m in ("params", "multi_adds")}
+            files |= {f"layers.{k}": v for k, v in layers_picture(kept.layers, totals).items()}
     if genotype:
         with contents.leaving_out("the graphs, which could not be drawn", DenseNASError):
             each, files["blocks.pdf"] = each_and_all(genotype)

@@ -14,6 +14,7 @@ def repeat(contents: Contents) -> tuple[str, list[str]]:
     code = {flag: settings[k] for k, flag in CODE_FLAGS.items() if user_code.is_code(settings[k])}
     caveats = ["Put its folder before each file of your own code."] * (".py:" in str(code))
     commands: list[list[str]] = []
+    start = ["--model", folder.START] if settings.get("model") else []
 
     def add(command: str, stage: str, *flags: str) -> None:
         configs = ([] if commands else [""]) + [f"{stage}/"] * bool(stage)
@@ -26,14 +27,18 @@ def repeat(contents: Contents) -> tuple[str, list[str]]:
     if contents.search_history:
         add("search", "")
     if derived and (by_rule := derived.name.startswith(("budget", "threshold"))):
-        add("derive", derived.name)
+        add("derive", derived.name, *start)
         caveats += ["Latency is measured, so the wiring may differ."] * bool(derived.seconds)
     if derived and training:
         genotype = [] if by_rule else ["--genotype", f"{derived.name}/genotype.json"]
-        start = ["--model", folder.START] if settings.get("model") else genotype
-        add("retrain", f"{derived.name}/{training.name}", *start)
+        add(
+            "retrain",
+            f"{derived.name}/{training.name}",
+            *start,
+            *genotype * (not contents.fine_tunes),
+        )
     if contents.front:
-        add("derive", contents.front["folder"], "--front")
+        add("derive", contents.front["folder"], "--front", *start)
     if comparison := contents.comparison:
         tests = [name for name in comparison["scored_on"] if name != "validation"]
         caveats += ["Put its folder before each --test."] * bool(tests)

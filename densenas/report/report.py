@@ -16,7 +16,7 @@ from densenas.tasks.plugin import HeldOut
 from densenas.training.devices import pick_device
 
 PAGE = "report.html"
-_OURS = r"(validation|loss|search|shares|size|controls|blocks?(-\d+)?)\.(svg|pdf)"
+_OURS = r"(validation|loss|search|shares|size|controls|layers|blocks?(-\d+)?)\.(svg|pdf)"
 
 
 @dataclass(frozen=True)

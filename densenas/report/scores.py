@@ -103,4 +103,4 @@ def gap(metric: Metric, ours: float, theirs: float) -> str:
 def _goes_on_from_a_model(contents: Contents) -> bool:
     """In that model's own shape, so that its score is one to beat."""
     inherits = not contents.model_identity["retrain.from_scratch"]
-    return inherits and bool(contents.settings.get("model")) and not contents.is_reshaped
+    return inherits and contents.fine_tunes and not contents.is_reshaped

@@ -11,11 +11,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError
+from densenas.graph.cost import count
 from densenas.graph.running import seeded
 from densenas.runs.examples import as_arguments, described, without_samples
+from densenas.runs.results import Size
 from densenas.runs.spaces import Space
 from densenas.runs.tasks import plugin_class
 from densenas.settings import Settings
+from densenas.space.derived import extract
+from densenas.space.genotype import Genotype
 from densenas.space.junction import Junction
 from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
@@ -45,15 +49,16 @@ class Blueprint(Settings):
             values |= {"task_options": plugin.space_options(), "cost_inputs": described(large)}
         return values
 
-    def taking(self, example: tuple[Any, ...], cost_example: tuple[Any, ...] = ()) -> Self:
+    def taking(self, example: Any, cost_example: Any = (), *, relaxed: bool = False) -> Self:
+        """A `relaxed` model refuses other values than its example's, which then must stay."""
         inputs, names = described(example), list(getattr(example, "names", ())) or None
-        if not all(isinstance(value, Tensor) for value in tree_leaves(example)):
-            # A relaxed model refuses other values than its example's, which then must stay.
-            supernet = self.but(inputs=inputs, input_names=names).supernet()
-            inputs = without_samples(inputs, names, supernet)
-        return self.but(
+        own = self.but(
             inputs=inputs, input_names=names, cost_inputs=described(cost_example) or None
         )
+        if all(isinstance(value, Tensor) for value in tree_leaves(example)):
+            return own
+        model = own.supernet() if relaxed else own.original()
+        return own.but(inputs=without_samples(inputs, names, model))
 
     def original(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """The network as the space makes it."""
@@ -65,9 +70,15 @@ class Blueprint(Settings):
 
     def supernet(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """`original`, relaxed if it has no junction of its own."""
-        model = self.original(seed, weights)
+        return self.relaxed(self.original(seed, weights))
+
+    def relaxed(self, model: nn.Module) -> nn.Module:
         has_junctions = any(isinstance(module, Junction) for module in model.modules())
         return model if has_junctions else relax(model, self.example())
+
+    def start_of(self, genotype: Genotype, seed: int = 0) -> nn.Module:
+        """What `extract` takes with this genotype."""
+        return self.supernet(seed) if genotype.needs_supernet else self.original(seed)
 
     def searched_supernet(self, file: Path) -> tuple[nn.Module, list[str]]:
         """What a search saved, and the hashes of the samples that it trained on."""
@@ -75,22 +86,33 @@ class Blueprint(Settings):
         load_state(supernet, state, file)
         return supernet, content["trained_on"]
 
-    def untrained_supernet(self, seed: int) -> nn.Module:
+    def fresh_start_of(self, genotype: Genotype, seed: int) -> nn.Module:
         """If two seeds give the same weights, the space's code loads them. They are then reset."""
-        supernet, other = self.supernet(seed), self.supernet(seed + 1)
-        pairs = zip(supernet.parameters(), other.parameters(), strict=True)
+        model, other = self.start_of(genotype, seed), self.start_of(genotype, seed + 1)
+        pairs = zip(model.parameters(), other.parameters(), strict=True)
         same = sum(ours.numel() for ours, theirs in pairs if ours.any() and ours.equal(theirs))
-        if 2 * same > sum(parameter.numel() for parameter in supernet.parameters()):
+        if 2 * same > sum(parameter.numel() for parameter in model.parameters()):
             with seeded(seed):
-                for module in supernet.modules():
+                for module in model.modules():
                     getattr(module, "reset_parameters", lambda: None)()
-        return supernet
+        return model
+
+    def outlined(self, genotype: Genotype) -> Genotype:
+        """Checked, and with the layers around its junctions, for pictures."""
+        is_first = genotype.junctions and not genotype.base
+        return Wiring(self.supernet()).checked(genotype) if is_first else genotype
+
+    def size(self, genotype: Genotype) -> Size:
+        start, example = self.start_of(genotype), self.cost_example()
+        cost = count(extract(start, genotype, fill=False), example)
+        dense = extract(start, Wiring(start).dense()) if genotype.needs_supernet else start
+        return Size.counted(genotype, cost, count(dense, example))
 
     def example(self) -> tuple[Any, ...]:
         return as_arguments(self.inputs, self.input_names)
 
-    def cost_example(self) -> tuple[Any, ...]:
-        return as_arguments(self.cost_inputs, None, "meta") if self.cost_inputs else self.example()
+    def cost_example(self, device: str = "meta") -> tuple[Any, ...]:
+        return as_arguments(self.cost_inputs, None, device) if self.cost_inputs else self.example()
 
     def wiring(self, supernet: nn.Module) -> Wiring:
         return Wiring(supernet, self.cost_example())
@@ -104,7 +126,8 @@ def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> Non
         raise DenseNASError(f"The weights in {path} do not fit this network: {cause}") from None
 
 
-def _load_weights(model: nn.Module, path: Path) -> None:
+def read_state(path: Path) -> Mapping[str, Tensor]:
+    """From a file of weights as any framework writes it."""
     if not path.is_file():
         raise DenseNASError(f"There is no weights file at {path}.")
     try:
@@ -120,6 +143,11 @@ def _load_weights(model: nn.Module, path: Path) -> None:
             state = state[key]
     if not isinstance(state, Mapping):
         raise DenseNASError(f"{path} holds no state_dict. Save model.state_dict() instead.")
+    return state
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    state = read_state(path)
     if state.keys() != model.state_dict().keys():
         state = {str(key).removeprefix("module."): value for key, value in state.items()}
     load_state(model, state, path)

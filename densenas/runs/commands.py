@@ -9,10 +9,10 @@ from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.errors import DenseNASError
 from densenas.runs import derivation, folder, training, user_code
 from densenas.runs.config import CODE_FLAGS, Config, absolute
-from densenas.runs.fine_tuning import fine_tuning, keep_start
-from densenas.runs.model_file import ModelFile, model_name, model_path
+from densenas.runs.from_model import as_derivation, from_model, keep_start
+from densenas.runs.model_file import ModelFile, model_name, model_path, read_model
 from densenas.runs.overrides import Given, Overrides, group, value_of
-from densenas.runs.results import DerivationResult, Front, Size, TrainingResult, size_of
+from densenas.runs.results import DerivationResult, Front, Size, TrainingResult
 from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.runs.tasks import plugin_class
@@ -46,8 +46,7 @@ class Summary:
 
 def checked_run(path: Path | None, given: Overrides, session: Session) -> Run:
     run = Run(Config.resolve(given, folder.stored(path)), session)
-    _ = run.rule
-    run.check()
+    run.check_for_search()
     return run
 
 
@@ -83,13 +82,18 @@ def derive(path: Path | None, given: Overrides, session: Session, front: bool) -
         if value_of(given, key) is not None:
             raise DenseNASError(f"--front tries budgets of its own. Drop {given[key].origin}.")
         given = given | {key: Given(None, "--front")}
-    is_trained = value_of(given, "weights") is not None
-    path = run_meant(path, given, session, may_start=is_trained)
-    run = _without_a_search(path, given, session)
+    is_trained = any(value_of(given, key) is not None for key in ("weights", "model"))
+    if value_of(given, "model") is None:
+        path = run_meant(path, given, session, may_start=is_trained)
+    run = _without_a_search(path, given, session, is_trained)
+    if run.start and run.config.weights:
+        raise DenseNASError("The model brings its own weights. Drop --weights.")
+    rule = run.checked_rule()
     if is_trained:
-        run.check()
-    rule = run.checked_rule() if front else run.rule
+        run.check() if front else run.check_for_search()
+    rule = rule if front else run.rule
     with run.opened(path, changeable=("derive",)):
+        keep_start(run)
         if front:
             return derivation.front(run, rule)
         was_derived = run.finished(DerivationResult, rule.name)
@@ -121,15 +125,17 @@ def _latest_training(run: Run, derived: DerivationResult) -> TrainingResult | No
 def retrain(path: Path | None, given: Overrides, session: Session, genotype: str | None) -> Summary:
     if value_of(given, "model") is None:
         path = run_meant(path, given, session, may_start=genotype is not None)
-    if value_of(given, "model") is None and not folder.stored(path).get("model"):
-        run, start = _without_a_search(path, given, session), None
-    elif genotype is None:
-        run, start = fine_tuning(path, given, session)
-    else:
-        raise DenseNASError(
-            "A model's weights fit only its own genotype. Drop --genotype, or train that in a new "
-            "run, with --space and no --model."
-        )
+    stored = folder.stored(path)
+    is_shrunk = stored.get("search.steps") == 0 and not (
+        path and (path / "start/result.json").exists()
+    )
+    fine_tunes = bool(value_of(given, "model") or stored.get("model")) and not is_shrunk
+    run = _without_a_search(
+        path, given, session, bool(value_of(given, "weights")) and not fine_tunes
+    )
+    start = run.start.model if run.start and fine_tunes else None
+    if start:
+        _check_fine_tuning(run, start, given, genotype)
     for key, other in run.plugin.retraining_keys.items():
         if key in given and given[key].is_flag and run.config.flat()[other] is not None:
             raise DenseNASError(f"This run retrains on {other}. Set that, not {key}.")
@@ -137,9 +143,14 @@ def retrain(path: Path | None, given: Overrides, session: Session, genotype: str
     changeable = ("retrain", "seed", "data", *task_keys, *(("search", "derive") if start else ()))
     run.refuse_changes(path, changeable)
     run.check()
-    wanted = start.genotype if start else _wanted_genotype(genotype, path, run)
+    wanted = (
+        start.genotype
+        if start
+        else _genotype(genotype or folder.current_genotype(path or Path()), run)
+    )
     with run.opened(path, changeable):
-        derived = keep_start(run, start) if start else _derivation_with(wanted, run)
+        keep_start(run)
+        derived = as_derivation(run, start) if start else _derivation_with(wanted, run)
         if derived.model is None and not run.config.retrain.from_scratch:
             session.note("There are no searched weights to inherit, so this trains from scratch.")
             run = run.but(retrain=run.config.retrain.but(from_scratch=True))
@@ -154,8 +165,10 @@ def retrain(path: Path | None, given: Overrides, session: Session, genotype: str
             )
         # This training may have other task settings, and so sizes and scores, than the derivation.
         before = None if run.config.retrain.from_scratch else result.metrics_at_start
-        size = asdict(size_of(wanted, run.wiring))
-        derived = replace(derived, **size, metrics=before, dense_metrics=None)
+        first = derived.model and read_model(run.path / derived.model)[0].blueprint
+        if not first or first.task_options != run.blueprint.task_options:
+            derived = replace(derived, **asdict(run.blueprint.size(wanted)))
+        derived = replace(derived, metrics=before, dense_metrics=None, notes=[])
         return Summary(run.path, derived, retrained=result, baselines=run.baselines())
 
 
@@ -170,13 +183,12 @@ def size(
         shaping = ("space", "task", "preset", *run.plugin.space_options())
         for key in (key for key in given if given[key].is_flag and group(key) not in shaping):
             raise DenseNASError(f"{key} has no bearing on a network's size. Drop it.")
-        wiring = run.wiring
-        return size_of(wiring.load_genotype(genotype) if genotype else wiring.dense(), wiring)
+        return run.blueprint.size(_genotype(genotype, run))
     if settings:
         raise DenseNASError(f"A model has its settings in it. Give a model or {settings[0]}.")
     file = model_path(model_name(model, path, session))
     found = ModelFile.open(file, value_of(given, "space.name"))
-    return size_of(found.genotype, found.wiring)
+    return found.blueprint.size(found.genotype)
 
 
 def run_meant(
@@ -199,26 +211,52 @@ def _names_another_network(given: Overrides) -> bool:
     return weights is not None and str(absolute(Path(str(weights)))) != stored["weights"]
 
 
-def _without_a_search(path: Path | None, given: Overrides, session: Session) -> Run:
+def _without_a_search(
+    path: Path | None, given: Overrides, session: Session, is_trained: bool
+) -> Run:
     """A new run of a trained network records that it has no search."""
     stored = folder.stored(path)
-    if value_of(given, "weights") is not None and not stored:
-        given = given | {"search.steps": Given(0, "--weights")}
+    if is_trained and not stored:
+        given = given | {"search.steps": Given(0, "a trained network")}
+    if value_of(given, "model") or stored.get("model"):
+        return from_model(path, given, session)
     return Run(Config.resolve(given, stored), session)
 
 
-def _wanted_genotype(name: str | None, path: Path | None, run: Run) -> Genotype:
-    if name == "dense":
+def _check_fine_tuning(run: Run, model: ModelFile, given: Overrides, genotype: str | None) -> None:
+    if genotype is not None:
+        raise DenseNASError(
+            "A model's weights fit only its own genotype. Drop --genotype, or train that in a new "
+            "run, with --space and no --model."
+        )
+    for key in given:  # A file may describe the search that found the model, too.
+        if given[key].is_flag and group(key) in ("search", "derive"):
+            raise DenseNASError(f"{key} has no bearing on training a finished model. Drop it.")
+    if run.config.weights is not None and not run.plugin.has_teacher():
+        raise DenseNASError(
+            "The model brings its own weights. Drop --weights, or add --task distill to learn "
+            "from them."
+        )
+    is_embedded = not any(run.config.flat()[key] for key in run.plugin.locations[:1])
+    if is_embedded and run.task.trained_on and not {*model.trained_on} <= {*run.task.trained_on}:
+        run.session.note("With no --data this trains on the task's embedded data, not the model's.")
+
+
+def _genotype(name: str | Path | None, run: Run) -> Genotype:
+    """From a file, whose line is named if it does not fit. None is the network as it is given."""
+    if name in (None, "dense") and not run.is_plain:
         return run.wiring.dense()
-    file = Path(name) if name else folder.current_genotype(path or Path())
-    return run.wiring.load_genotype(file)
+    if name is None or name == "dense":
+        return run.start.model.genotype if run.start else Genotype({})
+    genotype = Genotype.load(name)
+    return run.wiring.load_genotype(Path(name)) if genotype.junctions else genotype
 
 
 def _derivation_with(genotype: Genotype, run: Run) -> DerivationResult:
     """The current derivation if it has this genotype and weights, or else one made for it."""
     if folder.has_model(run.path):
         current = run.finished(DerivationResult, folder.current_model(run.path).parent.name)
-        if current and current.model and current.junctions == genotype.junctions:
+        if current and current.model and current.genotype == genotype:
             return current
     # The supernet has the shape that the run's own task settings gave it.
     stored = folder.stored(run.path)

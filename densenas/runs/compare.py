@@ -40,6 +40,8 @@ def compare(
     """Each further seed has a search of its own, in a run of its own under `seeds/`."""
     path = commands.run_meant(path, given, session, may_start=True)
     run = commands.checked_run(path, given, session)
+    if run.is_plain:
+        raise DenseNASError("compare judges a search, and this run has none. Use another --run.")
     tests = [run.plugin.test_set(test, session.count) for test in test_folders]
     numbers = list(range(run.config.seed, run.config.seed + seeds))
     entries: dict[str, list[Entry]] = {}
@@ -76,26 +78,28 @@ def _networks(run: Run, inherited: bool) -> Iterator[Network]:
 
     run.session.note(f"Seed {seed}: search")
     search = training.search(run)
+    longer = recipe.but(steps=recipe.steps + (search.steps if search else 0))
     searched = derivation.derive(run, rule, current=not folder.has_model(run.path))
-    genotype = wiring.genotype(searched.junctions)
+    genotype, supernet = searched.genotype, run.source()[0]
     dense = derivation.adopt(run, wiring.dense(), "control-dense")
     yield trained("searched", searched)
     yield trained("dense", dense)
     for name, control in [
-        ("shuffled", shuffled(wiring, genotype, seed)),
-        ("alpha", ranked_by_alpha(Wiring(run.trained_supernet[0], run.task.example()), genotype)),
+        ("shuffled", shuffled(supernet, genotype, seed)),
+        ("alpha", ranked_by_alpha(supernet, genotype)),
     ]:
         yield trained(name, derivation.adopt(run, control, f"{searched.name}-{name}"))
-    limit: float = wiring.cost(genotype)[rule.measure]
+    limit: float = getattr(searched, rule.measure)
     if rule.budget is not None and rule.cost != "latency":  # they may use what the search left over
-        limit = Budget.parse(rule.budget).limit(wiring.cost(wiring.dense())[rule.measure])
+        limit = Budget.parse(rule.budget).limit(getattr(dense, rule.measure))
     for name, genotype_of in _RESIZED.items():
         if space := _widest_space(run, genotype_of, limit):
             other = run.but(space=space, weights=None)
             derived = derivation.adopt(other, genotype_of(other.wiring), f"{searched.name}-{name}")
             yield trained(name, derived, space=space, weights=None)
+            if name == "thumb":  # It needs no search, so it can spend those steps on training.
+                yield trained("thumb-longer", derived, space=space, weights=None, retrain=longer)
     if inherited:
-        longer = recipe.but(steps=recipe.steps + (search.steps if search else 0))
         yield "repaired", searched, searched
         yield trained("inherited", searched, retrain=recipe.but(from_scratch=False))
         yield trained("dense-longer", dense, retrain=longer)

@@ -1,25 +1,27 @@
 """A derived network in one `.safetensors` file, and the names by which one is found."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from os import PathLike, fspath
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_validator
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from densenas import __version__, models
-from densenas.errors import DenseNASError
-from densenas.runs import folder, user_code
-from densenas.runs.blueprint import Blueprint, load_state
+from densenas.errors import DenseNASError, ForeignFile
+from densenas.runs import community, folder, user_code
+from densenas.runs.blueprint import Blueprint, load_state, read_state
 from densenas.runs.session import Session
+from densenas.runs.tasks import plugin_class
 from densenas.settings import SettingError, Settings
-from densenas.space.derived import extract
-from densenas.space.genotype import Genotype, States
-from densenas.space.wiring import Wiring
+from densenas.space.derived import extract, mark
+from densenas.space.genotype import Genotype, GenotypeError
+from densenas.space.junction import searched_junctions
+from densenas.space.origin import mark_origin
+from densenas.tasks.value_range import UNIT, InRange
 from densenas.training.tensor_files import read_tensors, write_tensors
 
 _SOMEWHERE = "<folder>/"
@@ -29,62 +31,109 @@ _SOMEWHERE = "<folder>/"
 class _Metadata(Settings):
     model_config = ConfigDict(extra="ignore")
 
-    blueprint: Blueprint
-    genotype: dict[str, States]
-    shares: dict[str, dict[str, float]]
+    blueprint: Blueprint | None
+    """None for a class that densenas cannot build."""
+    genotype: dict[str, Any]
     trained_on: list[str]
     version: str = __version__
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        """That had the junctions' states as the genotype, and their shares beside it."""
+        if "shares" in values:
+            values["genotype"] = {"junctions": values.get("genotype"), "shares": values["shares"]}
+        return values
 
 
 @dataclass(frozen=True)
 class ModelFile:
     network: nn.Module
     genotype: Genotype
-    wiring: Wiring
-    """Of the supernet, for names and costs."""
     blueprint: Blueprint
-    trained_on: Collection[str]
+    trained_on: Collection[str] = ()
     """Hashes of the training samples, so that a score on one of them can say so."""
 
     def save(self, path: Path) -> None:
-        space, options = user_code.label(self.blueprint.space), self.blueprint.options
-        metadata = _Metadata(
-            blueprint=self.blueprint.but(space=space, options=_without_folders(options)),
-            genotype=self.genotype.junctions,
-            shares=self.genotype.shares,
-            trained_on=sorted(self.trained_on),
-        )
-        write_tensors(path, "model", metadata.model_dump(mode="json"), self.network.state_dict())
+        write_model(path, self.network, self.genotype, self.blueprint, self.trained_on)
 
     @classmethod
     def open(cls, path: Path, space: str | None = None) -> "ModelFile":
+        """As the commands need it. One that records no task is tried as the default task's."""
+        model = cls.load(path, space)
+        if model.blueprint.inputs:
+            return model
+        if (plugin := plugin_class().suited_to(model.network)) is None:
+            raise DenseNASError(
+                f"{path} does not say what its network takes, and that is not a picture to "
+                "enlarge. Use densenas.load in Python."
+            )
+        shape, (value_range, _) = plugin.space_options(), plugin.value_range(model.network, None)
+        options = {key: own for key, own in model.blueprint.options.items() if key not in shape}
+        blueprint = model.blueprint.but(options=options, task_options=shape)
+        model = replace(model, blueprint=blueprint.taking(*plugin.examples() or ()))
+        if value_range == UNIT:
+            return model
+        network, blueprint = InRange(model.network, *value_range), model.blueprint
+        genotype = _inside("network", model.genotype)
+        return cls(mark(network, genotype), genotype, blueprint.but(value_range=value_range))
+
+    @classmethod
+    def load(cls, path: Path, space: str | None = None) -> "ModelFile":
         """`space` is needed where that is the user's code."""
-        metadata, state = read_model(path)
-        blueprint = _located(metadata.blueprint, space, path)
-        blueprint = blueprint.but(options=_with_folders(blueprint.options, path))
         try:
-            supernet = blueprint.supernet()
-        except SettingError as error:
-            raise DenseNASError(f"{path} describes no valid network: {error}") from None
-        wiring = blueprint.wiring(supernet)
-        genotype = wiring.genotype(metadata.genotype, metadata.shares)
-        network = extract(supernet, genotype).eval()
-        load_state(network, state, path)
-        return cls(network, genotype, wiring, blueprint, metadata.trained_on)
+            metadata, state = read_model(path)
+        except ForeignFile as error:
+            if not community.is_installed():
+                hint = f"For a community upscaler: {community.INSTALL}"
+                raise DenseNASError(f"{error} {hint}") from None
+            if (found := community.recognised(read_state(path))) is None:
+                raise DenseNASError(f"{error} spandrel does not know it either.") from None
+            model = cls(found[0], Genotype({}), Blueprint(space=community.SPACE, options=found[1]))
+        else:
+            blueprint = _located(metadata.blueprint, space, path)
+            blueprint = blueprint.but(options=_with_folders(blueprint.options, path))
+            try:
+                genotype = Genotype.from_dict(metadata.genotype)
+                start = blueprint.start_of(genotype)
+            except (SettingError, GenotypeError) as error:
+                raise DenseNASError(f"{path} describes no valid network: {error}") from None
+            model = cls(
+                _rebuilt(start, genotype, state, path), genotype, blueprint, metadata.trained_on
+            )
+        mark_origin(model.network, (model.blueprint, model.trained_on))
+        return model
+
+    @staticmethod
+    def into(path: Path, original: nn.Module) -> nn.Module:
+        """The file's network, made from a copy of `original` and not by its blueprint."""
+        metadata, state = read_model(path)
+        genotype, blueprint = Genotype.from_dict(metadata.genotype), metadata.blueprint
+        if blueprint and blueprint.value_range:
+            original = InRange(original, *blueprint.value_range)
+        if genotype.needs_supernet and not searched_junctions(original):
+            if not (blueprint and blueprint.inputs):
+                raise DenseNASError(
+                    f"{path} was derived from a supernet. Give into=densenas.relax(model, example)."
+                )
+            original = blueprint.relaxed(original)
+        return _rebuilt(original, genotype, state, path)
 
 
-def load(path: str | PathLike[str], space: str | None = None) -> nn.Module:
-    """A trained network, in eval mode on the CPU.
-
-    Args:
-        path: a model file, a run folder (its latest model), or a name from `densenas models`.
-        space: the `file.py:name` that the model was made with, if it was.
-
-    >>> import torch, densenas
-    >>> densenas.load("x2")(torch.rand(1, 3, 10, 10)).shape
-    torch.Size([1, 3, 20, 20])
-    """
-    return ModelFile.open(model_path(fspath(path)), space).network
+def write_model(
+    path: Path,
+    network: nn.Module,
+    genotype: Genotype,
+    blueprint: Blueprint | None,
+    trained_on: Collection[str],
+) -> None:
+    if blueprint is not None:
+        space, options = user_code.label(blueprint.space), _without_folders(blueprint.options)
+        blueprint = blueprint.but(space=space, options=options)
+    metadata = _Metadata(
+        blueprint=blueprint, genotype=genotype.to_dict(), trained_on=sorted(trained_on)
+    )
+    write_tensors(path, "model", metadata.model_dump(mode="json"), network.state_dict())
 
 
 def read_model(path: Path) -> tuple[_Metadata, dict[str, Tensor]]:
@@ -130,7 +179,39 @@ def model_name(model: str | None, run: Path | None, session: Session) -> str:
     return model
 
 
-def _located(blueprint: Blueprint, space: str | None, path: Path) -> Blueprint:
+def _rebuilt(
+    start: nn.Module, genotype: Genotype, state: dict[str, Tensor], path: Path
+) -> nn.Module:
+    """In the precision of `state`. Weights that `start` ties stay tied."""
+    network = extract(start, genotype, fill=False).eval()
+    if len(kinds := {x.dtype for x in state.values() if x.is_floating_point()}) == 1:
+        network.to(kinds.pop())
+    for name, own in network.state_dict(keep_vars=True).items():
+        if name in state:
+            own.data = own.data.to(state[name].dtype)
+    load_state(network, state, path)
+    return network
+
+
+def _inside(child: str, genotype: Genotype) -> Genotype:
+    """For a module that holds the genotype's own as `child`."""
+
+    def moved(rows: dict[str, Any]) -> dict[str, Any]:
+        return {f"{child}.{path}".rstrip("."): row for path, row in rows.items()}
+
+    base = genotype.base and _inside(child, genotype.base)
+    junctions, shares = moved(genotype.junctions), moved(genotype.shares)
+    return Genotype(junctions, shares, None, moved(genotype.changes), base)
+
+
+def _located(blueprint: Blueprint | None, space: str | None, path: Path) -> Blueprint:
+    if blueprint is None and space is None:
+        raise DenseNASError(
+            f"{path} is of a class that densenas cannot build. Add --space file.py:Net, or in "
+            "Python, into=Net()."
+        )
+    if blueprint is None:
+        return Blueprint(space=str(space), options={})
     if space is None and user_code.is_code(blueprint.space):
         raise user_code.must_repeat("--space", blueprint.space)
     if space is not None and user_code.label(space) == blueprint.space:

@@ -107,7 +107,7 @@ def overlay(earlier: Overrides, later: Overrides) -> Overrides:
         )
     latency, displaced = ["runtime", "input_size"], []
     if value_of(later, "derive.threshold") is not None:
-        displaced += ["budget", "cost", *latency]
+        displaced += ["budget", "cost", "moves", "protect", *latency]
     if value_of(later, "derive.budget") is not None:
         displaced += ["threshold"]
     if value_of(later, "derive.cost", "latency") != "latency":

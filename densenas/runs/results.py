@@ -1,11 +1,12 @@
 """What the stages report. Each is stored beside its work, and marks that work as finished."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
+from densenas.graph.cost import Cost
 from densenas.space.genotype import Genotype, States
-from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
 
 
@@ -21,21 +22,22 @@ class Size:
     dense_multi_adds: int
     dense_connections: int
 
-
-def size_of(genotype: Genotype, wiring: Wiring) -> Size:
-    dense = wiring.dense()
-    cost, dense_cost = wiring.cost(genotype), wiring.cost(dense)
-    return Size(
-        params=cost.params,
-        multi_adds=cost.multi_adds,
-        connections=genotype.connections,
-        full=genotype.count("full"),
-        pointwise=genotype.count("pointwise"),
-        removed_layers=genotype.removed,
-        dense_params=dense_cost.params,
-        dense_multi_adds=dense_cost.multi_adds,
-        dense_connections=dense.connections,
-    )
+    @staticmethod
+    def counted(genotype: Genotype, cost: Cost, dense: Cost) -> "Size":
+        """The connections are those of the latest step that had junctions."""
+        while genotype.base and not genotype.junctions:
+            genotype = genotype.base
+        return Size(
+            params=cost.params,
+            multi_adds=cost.multi_adds,
+            connections=genotype.connections,
+            full=genotype.count("full"),
+            pointwise=genotype.count("pointwise"),
+            removed_layers=genotype.removed,
+            dense_params=dense.params,
+            dense_multi_adds=dense.multi_adds,
+            dense_connections=genotype.connections + genotype.count("cut"),
+        )
 
 
 class Stored:
@@ -82,14 +84,33 @@ class DerivationResult(Size, Stored):
     seconds: float | None = None
     """Latency, where the budget was one of latency."""
     dense_seconds: float | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    base: dict[str, Any] = field(default_factory=dict)
+    """With `junctions` and `shares`, these two are the genotype."""
+    fidelity: dict[str, Any] | None = None
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    """A `LayerSummary` of each."""
+    notes: list[str] = field(default_factory=list)
+    """The moves that were made, the fidelity and what was pinned, in words."""
 
     @classmethod
-    def of(cls, name: str, rule: str, genotype: Genotype, wiring: Wiring, **rest: Any) -> Self:
-        rest |= {"junctions": genotype.junctions, "shares": genotype.shares}
-        return cls(**asdict(size_of(genotype, wiring)), name=name, rule=rule, **rest)
+    def of(cls, name: str, rule: str, genotype: Genotype, size: Size, **rest: Any) -> Self:
+        rest |= {"shares": {}, **genotype.to_dict(), **asdict(size)}
+        return cls(name=name, rule=rule, **rest)
 
-    def genotype(self, wiring: Wiring) -> Genotype:
-        return wiring.genotype(self.junctions, self.shares)
+    @property
+    def genotype(self) -> Genotype:
+        keys = ("junctions", "shares", "changes", "base")
+        return Genotype.from_dict({key: getattr(self, key) for key in keys})
+
+    def drawable(self) -> Any:
+        """What `plot` needs of a `Derivation`."""
+        return SimpleNamespace(
+            layers=[SimpleNamespace(**layer) for layer in self.layers],
+            genotype=self.genotype,
+            cost=Cost(self.params, self.multi_adds),
+            dense_cost=Cost(self.dense_params, self.dense_multi_adds),
+        )
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """A run: the networks and the task that a configuration describes, and the folder for its work."""
 
+import copy
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -22,12 +23,13 @@ from densenas.graph.running import mode, quiet_trial, seeded
 from densenas.runs import folder
 from densenas.runs.blueprint import Blueprint
 from densenas.runs.config import Config, as_yaml
-from densenas.runs.model_file import read_model
+from densenas.runs.model_file import ModelFile
 from densenas.runs.overrides import group
 from densenas.runs.results import DerivationResult, TrainingResult
 from densenas.runs.session import OUT_OF_TIME_FILE, Session
-from densenas.shrinking.derivation import Deriver
+from densenas.shrinking.derivation import Shrinker
 from densenas.shrinking.rule import Rule
+from densenas.space.junction import searched_junctions
 from densenas.space.relaxing.relax import skipped
 from densenas.space.wiring import Wiring
 from densenas.stored import write_json
@@ -41,13 +43,18 @@ USUAL_BUDGETS = {"quick": "33%"}
 """What a preset derives to when the user gives neither a budget nor a threshold."""
 
 
+class Start(NamedTuple):
+    model: ModelFile
+    digest: str
+
+
 class Run:
-    """Each part is made when it is first needed. `start` is the file of a model to fine-tune."""
+    """Each part is made when first needed. `start` is the model that `config.model` names."""
 
     path = Path()
     """Set by `opened`."""
 
-    def __init__(self, config: Config, session: Session, start: Path | None = None) -> None:
+    def __init__(self, config: Config, session: Session, start: Start | None = None) -> None:
         self.config, self.plugin, self.session, self.start = config, config.plugin, session, start
         self.device = pick_device(config.device)
 
@@ -62,12 +69,12 @@ class Run:
 
     @cached_property
     def task(self) -> BaseTask:
-        if self.plugin.perfect_score is not None and self.config.weights is None:
+        is_taught = self.plugin.perfect_score is not None
+        if is_taught and self.config.weights is None and self.start is None:
             raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
-        self.session.against = "" if self.plugin.perfect_score is None else " against the teacher"
-        original = partial(self._bare.original, self.config.seed, self.config.weights)
+        self.session.against = " against the teacher" if is_taught else ""
         with seeded(0):  # so that data which a task draws at random is the same when a run resumes
-            return self.plugin.build(original, self.session.count)
+            return self.plugin.build(self._original, self.session.count)
 
     @cached_property
     def retraining_task(self) -> BaseTask:
@@ -79,7 +86,16 @@ class Run:
     def blueprint(self) -> Blueprint:
         if examples := self.plugin.examples():
             return self._bare.taking(*examples)
-        return self._bare if self._bare.cost_inputs else self._bare.taking(self.task.example())
+        if self._bare.cost_inputs:
+            return self._bare
+        return self._bare.taking(self.task.example(), relaxed=not self.is_plain)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the network goes to its budget as it is, with no junctions and no `relax`."""
+        if self.start or self.config.search.steps or self.config.derive.threshold is not None:
+            return bool(self.start)
+        return not searched_junctions(self._original())
 
     def supernet(self) -> nn.Module:
         """As a search starts from it."""
@@ -87,40 +103,46 @@ class Run:
 
     @cached_property
     def wiring(self) -> Wiring:
-        """For names and costs."""
         return self.blueprint.wiring(self.supernet())
+
+    def given(self) -> nn.Module:
+        """The network that the run starts from."""
+        if self.start:
+            return self.start.model.network
+        return self._original() if self.is_plain else self.wiring.module
 
     @property
     def has_weights(self) -> bool:
         """Whether there is a supernet to derive from: a finished search, or no need of one."""
         return not self.config.search.steps or bool(self.finished(TrainingResult, "search"))
 
-    @cached_property
-    def trained_supernet(self) -> tuple[nn.Module, list[str]]:
-        """With the hashes of its training samples. Without a search, it is the network as given."""
+    def source(self, *, needs_supernet: bool = False) -> tuple[nn.Module, Collection[str]]:
+        """The trained network that is derived from, and the hashes of its training samples."""
         if not self.has_weights:
             raise DenseNASError(
                 f"{self.path} has no finished search. Run: densenas search --run {self.path}"
             )
         if self.config.search.steps:
             return self.blueprint.searched_supernet(self.path / folder.SUPERNET)
-        return self.supernet(), list(self.task.trained_on)
+        trained_on = {*self.task.trained_on, *(self.start.model.trained_on if self.start else ())}
+        return self.wiring.module if needs_supernet else self.given(), trained_on
 
-    @cached_property
-    def deriver(self) -> Deriver:
-        return Deriver(self.trained_supernet[0].to(self.device), self.task, self.config.seed)
+    def shrinker(self, network: nn.Module) -> Shrinker:
+        callbacks = [self.session.progress]
+        return Shrinker(network, self.task, self.config.seed, self.device, callbacks)
 
     @cached_property
     def rule(self) -> Rule:
         """The settings of `derive`, with the threshold or budget that they come to."""
         usual_budget = USUAL_BUDGETS.get(self.config.preset)
-        rule, notes = self.checked_rule().resolved(self.wiring, usual_budget)
+        asked = self.checked_rule()
+        rule, notes = asked.resolved(None if self.is_plain else self.wiring, usual_budget)
         self.session.note(*notes)
         return rule
 
     def checked_rule(self) -> Rule:
         rule = self.config.derive
-        if self.config.model is not None:
+        if self.config.model is not None and (self.config.search.steps or not self.start):
             raise DenseNASError(
                 f"These settings train on from the model {self.config.model}, with no search. "
                 "Use 'densenas retrain', or another --run or --config."
@@ -141,16 +163,18 @@ class Run:
         """What decides the result: the settings, with files known by content and not by place."""
         places = {"device", "format", *self.plugin.locations}
         values = {key: value for key, value in self.config.flat().items() if key not in places}
-        files = {"weights": self.config.weights, "model": self.start}
-        values |= {key: file_digest(file)[:16] for key, file in files.items() if file}
+        values["weights"] = self.config.weights and file_digest(self.config.weights)[:16]
+        values["model"] = self.start and self.start.digest
         values["range"] = self._bare.value_range and list(self._bare.value_range)
         return values | {"data": self._fingerprint}
 
     def check(self) -> None:
         """Refuses what would fail later, before any work starts."""
-        network, task = self.wiring.module, self.retraining_task
+        network, task = self.given(), self.retraining_task
         unsearched = [f"Not searched: {name}: {why}" for name, why in skipped(network).items()]
         self.session.note(task.describe() and f"Data: {task.describe()}.", *task.notes, *unsearched)
+        if self.start and self.blueprint.task_options != self.start.model.blueprint.task_options:
+            network = self.blueprint.original()
         batch = next(task.batches("all", 0))
         try:
             with mode(network, training=False), torch.no_grad(), quiet_trial():
@@ -158,6 +182,13 @@ class Run:
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
             raise DenseNASError(f"The network does not fit the task's batches: {cause}") from error
+
+    def check_for_search(self) -> Rule:
+        """`check`, and that the rule can be met once the search is over."""
+        rule = self.rule
+        self.check()
+        Shrinker(self.given(), self.task, device=self.device).refuse_impossible(rule.but(samples=8))
+        return rule
 
     def refuse_changes(self, path: Path | None, changeable: tuple[str, ...]) -> None:
         """`changeable` are the keys and groups in which a command may differ from its run."""
@@ -220,7 +251,7 @@ class Run:
         own: Any = {"space": self.config.space["name"], "options": self.config.options}
         bare, asked = Blueprint(**own, task_options=self.plugin.space_options()), self.config.range
         if self.start:
-            first = read_model(self.start)[0].blueprint
+            first = self.start.model.blueprint
             bare = bare if bare.task_options else first.but(**own, value_range=None)
             asked = first.value_range or UNIT
         if self.config.weights:
@@ -228,6 +259,11 @@ class Run:
             asked, note = self.plugin.value_range(trained, asked)
             self.session.note(note)
         return bare.but(value_range=None if asked == UNIT else asked)
+
+    def _original(self) -> nn.Module:
+        if self.start and not self.config.weights:
+            return copy.deepcopy(self.start.model.network)
+        return self._bare.original(self.config.seed, self.config.weights)
 
     def _record(self) -> None:
         """Writes a new run's settings, or where an old run's files have moved to."""

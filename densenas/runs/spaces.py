@@ -13,7 +13,7 @@ from pydantic import ConfigDict, create_model
 from torch import nn
 
 from densenas.errors import DenseNASError, suggestion
-from densenas.runs import user_code
+from densenas.runs import community, user_code
 from densenas.runs.overrides import read_yaml
 from densenas.settings import SettingError, Settings
 
@@ -23,6 +23,11 @@ MAX_TENSORS = 10_000
 
 def installed_spaces() -> list[str]:
     return sorted(entry_points(group="densenas.spaces").names)
+
+
+def installed_name(factory: type) -> str | None:
+    place = f"{factory.__module__}:{factory.__qualname__}"
+    return next((e.name for e in entry_points(group="densenas.spaces") if e.value == place), None)
 
 
 class Space:
@@ -35,6 +40,8 @@ class Space:
         self.name = user_code.label(name)
         if user_code.is_code(name):
             self.factory = user_code.load(name)
+        elif name == community.SPACE:
+            self.factory = community.build
         elif name in installed_spaces():
             self.factory = entry_points(group="densenas.spaces")[name].load()
         else:
@@ -42,7 +49,10 @@ class Space:
             raise DenseNASError(f"There is no space '{name}'. {hint} Your own is file.py:name.")
         if not callable(self.factory):
             raise DenseNASError(f"{name} is neither a module nor something that makes one.")
-        self._parameters = _named_parameters(self.factory)
+        parameters = _parameters(self.factory)
+        self._takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters)
+        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        self._parameters = {own.name: own for own in parameters if own.kind in named}
         self._fixed = {k: v for k, v in task_options.items() if k in self._parameters}
 
     @property
@@ -66,7 +76,7 @@ class Space:
     def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options` in the types that the space declares, with its defaults filled in."""
         known = [name for name in self._parameters if name not in self._fixed]
-        for name in options.keys() - known:
+        for name in options.keys() & self._fixed if self._takes_any else options.keys() - known:
             hint = f"Use the key '{name}'." if name in self._fixed else suggestion(name, known)
             raise SettingError(f"space.{name}", f"unknown key for the space {self.name}. {hint}")
         values = {**options, **self._fixed}
@@ -91,11 +101,11 @@ class Space:
         return model
 
     def _validated(self, name: str, value: Any) -> Any:
-        annotation = self._parameters[name].annotation
+        annotation = self._parameters[name].annotation if name in self._parameters else ""
         if annotation is inspect.Parameter.empty or isinstance(annotation, str):
             return value
         try:
-            option: Any = create_model("Option", __base__=_Option, value=annotation)
+            option: Any = create_model("Option", __base__=_Option, value=(annotation, ...))
             return option(value=value).value
         except SettingError as error:
             key = name if name in self._fixed else f"space.{name}"
@@ -129,14 +139,10 @@ class _Option(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True, use_attribute_docstrings=False)
 
 
-def _named_parameters(factory: Any) -> dict[str, inspect.Parameter]:
+def _parameters(factory: Any) -> list[inspect.Parameter]:
     if isinstance(factory, nn.Module):
-        return {}
+        return []
     signature = inspect.signature(factory)
     with suppress(NameError):  # annotations that exist only for type checkers
         signature = inspect.signature(factory, eval_str=True)
-    return {
-        name: parameter
-        for name, parameter in signature.parameters.items()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    }
+    return list(signature.parameters.values())

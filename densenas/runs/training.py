@@ -59,7 +59,7 @@ def retrain(
             run.session.note(f"Validation scores too high: the {who} saw {listed(seen)}.")
     make_loop, file = partial(_retraining_loop, derived), f"{stage}.safetensors"
     network, result = _train(run, make_loop, stage, file, callbacks)
-    model = ModelFile(network, derived.genotype(run.wiring), run.wiring, run.blueprint, trained_on)
+    model = ModelFile(network, derived.genotype, run.blueprint, trained_on)
     model.save(run.path / file)
     if current:
         run.point_to(result.model)
@@ -75,8 +75,8 @@ def _search_loop(run: Run) -> Loop:
 
 def _retraining_loop(derived: DerivationResult, run: Run) -> Loop:
     config, blueprint = run.config, run.blueprint
-    build = blueprint.untrained_supernet if config.retrain.from_scratch else blueprint.supernet
-    network = untrained(build(config.seed + SCRATCH_SEED), derived.genotype(run.wiring))
+    build = blueprint.fresh_start_of if config.retrain.from_scratch else blueprint.start_of
+    network = untrained(build(derived.genotype, config.seed + SCRATCH_SEED), derived.genotype)
     if not config.retrain.from_scratch:
         own, state = network.state_dict(), read_model(run.path / str(derived.model))[1]
         fitting = {k: v for k, v in state.items() if k in own and own[k].shape == v.shape}

@@ -9,7 +9,7 @@ from typing import Literal
 from scipy.stats import t
 
 CONFIDENCE = 0.95
-EQUAL_COST = ("shuffled", "alpha", "narrow", "thumb")
+EQUAL_COST = ("shuffled", "alpha", "narrow", "thumb", "thumb-longer")
 _OUTCOMES = {
     "better": "it beat",
     "worse": "it lost to",
@@ -22,6 +22,7 @@ CONTENDERS = {
     "alpha": "the same states, ranked by α",
     "narrow": "dense, made narrower",
     "thumb": "full from the last, else pointwise",
+    "thumb-longer": "the same, for both stages' steps",
     "repaired": "searched, with no retraining",
     "inherited": "searched, from repaired weights",
     "dense-longer": "dense, for both stages' steps",

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from densenas.runs.config import Config
-from densenas.runs.run import Run
+from densenas.runs.folder import START
+from densenas.runs.model_file import ModelFile
+from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
 from densenas.training import ranks
 from densenas.training.loop import Loop, Outcome
@@ -19,8 +21,11 @@ def leading(session: Session) -> Iterator[None]:
     ranks.join()
     if ranks.rank() > 0:
         while job := _broadcast(None):
-            settings, start, path, make_loop, checkpoint = job
-            run = Run(Config.of(settings), session, start)
+            settings, path, make_loop, checkpoint = job
+            config, start = Config.of(settings), None
+            if config.model is not None:
+                start = Start(ModelFile.open(path / START, config.space["name"]), "")
+            run = Run(config, session, start)
             run.path = session.run = path
             _run_loop(make_loop(run), session, checkpoint, ())
         raise SystemExit
@@ -35,7 +40,7 @@ def train(
     run: Run, make_loop: Callable[[Run], Loop], checkpoint: Path, callbacks: Sequence[Callback]
 ) -> tuple[Loop, Outcome]:
     """Runs a loop on every rank. `make_loop` must pickle."""
-    _broadcast((run.config.located(), run.start, run.path, make_loop, checkpoint))
+    _broadcast((run.config.located(), run.path, make_loop, checkpoint))
     run.session.is_training = True
     loop = make_loop(run)
     outcome = _run_loop(loop, run.session, checkpoint, [run.session.progress, *callbacks])

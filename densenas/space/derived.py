@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from densenas.space.channelwise import select_channels
 from densenas.space.genotype import Genotype, State, States
 from densenas.space.junction import PLAIN_LAYERS, Junction, Layer
+from densenas.space.origin import mark_origin, notes, origin_of
 from densenas.space.surgery import narrow, narrowed_supernet, replace_layers, resize_calls
 from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
@@ -53,23 +54,19 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         narrow(network, changes)
         replace_layers(network, changes, fill=fill)
         resize_calls(network, changes)
+    mark_origin(network, origin_of(model))
     return mark(network, genotype)
 
 
 def mark(network: nn.Module, genotype: Genotype) -> nn.Module:
     """Notes in `network` how it was made, so that it can be saved."""
-    _notes(network)[_GENOTYPE] = genotype
+    notes(network)[_GENOTYPE] = genotype
     return network
 
 
 def genotype_of(model: nn.Module) -> Genotype | None:
     """The genotype by which a module was extracted, if it was."""
-    return _notes(model).get(_GENOTYPE)
-
-
-def _notes(model: nn.Module) -> dict[str, Any]:
-    """A copy of a graph module keeps only its `meta`."""
-    return model.meta if isinstance(model, fx.GraphModule) else vars(model)
+    return notes(model).get(_GENOTYPE)
 
 
 def _without_junctions(supernet: fx.GraphModule, genotype: Genotype) -> fx.GraphModule:

@@ -7,6 +7,7 @@ from torch import fx, nn
 from densenas.errors import DenseNASError
 from densenas.graph.running import mode
 from densenas.space.junction import Junction
+from densenas.space.origin import mark_origin, origin_of
 
 
 def trace(model: nn.Module) -> fx.GraphModule:
@@ -15,12 +16,14 @@ def trace(model: nn.Module) -> fx.GraphModule:
         return model
     root = copy.copy(model)  # tracing stores constants on its root
     try:
-        return fx.GraphModule(root, _graph(root), type(model).__name__)
+        traced = fx.GraphModule(root, _graph(root), type(model).__name__)
     except Exception as error:
         raise DenseNASError(
             f"{type(model).__name__} cannot be traced: {error}\n"
             "Move that code into a submodule that holds no junction."
         ) from error
+    mark_origin(traced, origin_of(model))
+    return traced
 
 
 def _graph(model: nn.Module) -> fx.Graph:

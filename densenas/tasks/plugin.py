@@ -106,6 +106,11 @@ class TaskPlugin(Settings):
         """`original()` is the space's network with the run's `weights`, as for a teacher."""
         raise NotImplementedError
 
+    @classmethod
+    def suited_to(cls, network: nn.Module) -> Self | None:
+        """The settings that a network from elsewhere fits, if it is one for this task."""
+        return None
+
     def title(self) -> str:
         return ""
 

@@ -53,9 +53,10 @@ class Plan:
         self.ranges = {key: self._range(key, written[key]) for key in sorted(written)}
         self.run = Run(self._base, session)
         self.run.checked_rule()
-        self.run.check()
-        if not any(key.startswith(("space.", "derive.")) for key in written):
-            _ = self.run.rule  # refuses a budget that would fail every trial
+        if any(key.startswith(("space.", "derive.")) for key in written):
+            self.run.check()
+        else:
+            self.run.check_for_search()  # refuses a budget that would fail every trial
 
     def config(self, values: Mapping[str, Any], origin: str = "the trial") -> Config:
         own = {key: Given(value, origin) for key, value in values.items()}

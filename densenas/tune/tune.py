@@ -107,8 +107,7 @@ def _machine_fault(error: BaseException | None) -> str | None:
 
 def _train(trial: Trial, study: Study, plan: Plan) -> float:
     run, pruner = plan.run_with(trial.values), Pruner(trial, study, plan)
-    rule = run.rule
-    run.check()
+    rule = run.check_for_search()
     with run.opened(study.folder(trial.number)):
         training.search(run)
         derived = derivation.derive(run, rule)

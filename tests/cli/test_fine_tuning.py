@@ -124,7 +124,7 @@ def test_its_run_has_no_search_and_one_genotype(densenas, model, pictures):
         assert densenas(*command.split(), "--run", "r").refused("no search")
     assert densenas("retrain", "--run", "r", "--genotype", "dense").refused("--genotype")
     genotype = Path("r/start/genotype.json")
-    genotype.write_text(genotype.read_text().replace('"pointwise"', '"full"'))
+    genotype.write_text(genotype.read_text().replace('"full"', '"pointwise"'))
     assert densenas("retrain", "--run", "r").refused("was edited")
 
 

@@ -51,10 +51,10 @@ def test_compare_never_drops_the_newest_runs_settings(densenas, run):
 def test_derive_moves_an_edit_aside_and_restores_the_rules_genotype(densenas, run):
     path = run / "budget-50pct" / "genotype.json"
     original = path.read_text()
-    path.write_text(original.replace('"pointwise"', '"full"'))
+    path.write_text(original.replace('"full"', '"pointwise"'))
     assert "Your edit" in densenas("derive").err
     assert path.read_text() == original
-    assert "pointwise" not in next(path.parent.glob("edited-*.json")).read_text()
+    assert '"full"' not in next(path.parent.glob("edited-*.json")).read_text()
 
 
 def test_the_run_stands_for_what_was_made_last(densenas, pictures):

@@ -32,7 +32,7 @@ MODEL = "budget-50pct/retrained.safetensors"
         ("run --steps -1", ["--steps"]),
         ("run --steps many", ["--steps", "integer"]),
         ("run --order 3", ["--order"]),
-        ("run --budget 1%", ["smallest possible budget is"]),
+        ("run --budget 20", ["smallest possible budget is"]),
         ("run --budget 33% --threshold 0.1", ["not both"]),
         ("run --device tpu", ["no device 'tpu'"]),
         ("run --task distill", ["--weights"]),
@@ -100,8 +100,8 @@ def test_a_file_that_is_no_model_says_what_it_is(densenas, run):
         assert densenas("info", "--model", name).refused("another program made it")
     checkpoint = run / "search" / "checkpoint.safetensors"
     assert densenas("info", "--model", checkpoint).refused("a densenas checkpoint, not a model")
-    newer = rewritten(run, lambda metadata: metadata.update(format=2))
-    assert densenas("info", "--model", newer).refused("format 2", "Upgrade")
+    newer = rewritten(run, lambda metadata: metadata.update(format=99))
+    assert densenas("info", "--model", newer).refused("format 99", "Upgrade")
 
 
 def test_absurd_sizes_in_a_model_file_are_refused(densenas, run):

@@ -37,9 +37,7 @@ def test_a_run_on_the_embedded_photographs_beats_bicubic(densenas):
 
 
 def test_quick_derives_to_a_third_and_shows_the_papers_rule_beside_it(densenas, pictures):
-    summary = densenas(
-        "search", "--steps", 0, "--set", "data.batch=1", "--data", pictures, "--json"
-    )
+    summary = densenas("search", "--steps", 0, "--samples", 16, "--data", pictures, "--json")
     derived, paper = summary.json["derived"], summary.json["paper_rule"]
     assert 0.31 < derived["params"] / derived["dense_params"] <= 0.33
     assert (paper["rule"], paper["connections"]) == ("threshold 0.1", 42)
@@ -167,6 +165,8 @@ def test_compare_trains_controls_of_equal_cost_and_resumes(densenas, run):
     scored = densenas("evaluate", "--data", test, "--model", model, "--json").json
     assert scored["psnr"] == rows["narrow"]["scores"][1]
     assert json.loads((run / "control-dense/scratch-2/result.json").read_text())["steps"] == 8
+    assert rows["thumb-longer"]["params"] == rows["thumb"]["params"]
+    assert json.loads((run / "budget-50pct-thumb/scratch-2/result.json").read_text())["steps"] == 8
     before = snapshot(run)
     assert densenas(*command).json == comparison
     assert snapshot(run) == before

@@ -58,7 +58,8 @@ def test_run_writes_a_page_that_says_what_it_printed(densenas, run):
     assert f"Dense {dense:.2f} Bicubic {summary['bicubic']['psnr']:.2f}" in first
     assert "dense network, which trained for fewer steps" in first
     assert (
-        " ".join(sections(run / "report.html")) == "scores curves shares blocks size crops repeat"
+        " ".join(sections(run / "report.html"))
+        == "scores curves shares layers blocks size crops repeat"
     )
     for name in ("validation", "loss", "shares", "size", "crops"):
         pdf = (run / "report-figures" / f"{name}.pdf").read_bytes()
@@ -197,7 +198,9 @@ def test_a_task_of_ones_own_leads_with_its_metric_and_runs_only_if_named(densena
 def test_a_fault_in_drawing_costs_a_run_nothing(densenas, run, monkeypatch, no_charts):
     monkeypatch.setattr(render, "_PROGRAM", "raise SystemExit('no Graphviz')")
     made = densenas("report", "--no-crops", "--json").json
-    assert made["left_out"] == ["Left out: the graphs, which could not be drawn."]
+    assert made["left_out"] == [
+        f"Left out: the {part}, which could not be drawn." for part in ("layers", "graphs")
+    ]
     junctions = json.loads((run / "budget-50pct/genotype.json").read_text())["junctions"]
     listed = re.findall(r'<p class="versus (\w+)"', Path(made["report"]).read_text())
     assert listed == [state for states in junctions.values() for state in states.values()]

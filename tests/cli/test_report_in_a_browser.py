@@ -44,7 +44,9 @@ def assert_sound(tab, page):
 
 def test_a_page_stands_alone_with_its_result_on_the_first_screen(tab, run, tmp_path):
     assert_sound(tab, Path(shutil.copy(run / "report.html", tmp_path)))
-    assert tab.evaluate("document.images.length") == 4 + 1 + 5  # charts, a block and a crop
+    assert (
+        tab.evaluate("document.images.length") == 4 + 2 + 5
+    )  # charts, the layers, a block and a crop
     on_dense = "document.querySelector('.notes li')"  # It comes after all the figures.
     assert "supernet" in tab.evaluate(f"{on_dense}.textContent")
     assert tab.evaluate(f"{on_dense}.getBoundingClientRect().bottom") <= 740

@@ -89,3 +89,10 @@ def test_a_stage_with_no_config_is_named(densenas, run):
     assert repeat(Contents(run, {}, Session()))[1] == [
         "budget-50pct/retrained has no config.yaml: add the flags that it was given."
     ]
+
+
+def test_a_shrunk_model_is_repeated(densenas, run):
+    options = ("--budget", "80%", "--samples", 8, "--moves", "width,rank", "--run", "first")
+    assert densenas("derive", "--model", run, "--data", PHOTOS, *options).status == 0
+    assert densenas("retrain", "--steps", 2, "--run", "first").status == 0
+    assert weights(repeated(densenas, "first")) == weights("first")

@@ -62,7 +62,7 @@ def test_yaml_as_people_save_it(resolve, content):
         (TEXT.replace("  steps", "steps"), "line 7: steps: unknown key"),
         (TEXT.replace("25%", "a third"), "line 8: derive.budget"),
         ("seed:1", "line 1: expected 'key: value'"),
-        ("format: 2", "line 1: format"),
+        ("format: 99", "line 1: format"),
         ("seed: !!python/name:os.system", "line 1"),
         (TEXT.encode("cp1252"), "not UTF-8"),
     ],

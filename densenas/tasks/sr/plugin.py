@@ -1,6 +1,7 @@
 """Super-resolution and its distillation as tasks of the commands."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -9,12 +10,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from densenas.graph.running import placed_like, quiet_trial
 from densenas.tasks.base import BaseTask
 from densenas.tasks.plugin import Counter, Metric, Panel, TaskPlugin
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.tasks.sr.distillation import ImageDistillation
 from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.metrics import PERFECT_PSNR
+from densenas.tasks.sr.probing import evaluating, noise
 from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.tasks.sr.task import SuperResolution, example_720p
 from densenas.tasks.sr.teachers import fitting_range
@@ -47,6 +50,14 @@ class Upscaling(TaskPlugin):
         if self.has_teacher():
             return ImageDistillation(original(), self.scale, self.data, self.loss, progress=reading)
         return SuperResolution(self.scale, self.data, self.loss, progress=reading)
+
+    @classmethod
+    def suited_to(cls, network: nn.Module) -> Self | None:
+        with suppress(Exception), evaluating(network), quiet_trial():
+            _, channels, height, width = network(placed_like(network, noise(48))).shape
+            if channels == 3 and height == width and height % 48 == 0:
+                return cls(scale=height // 48)
+        return None
 
     def title(self) -> str:
         return f"×{self.scale} {'distillation' if self.has_teacher() else 'super-resolution'}"

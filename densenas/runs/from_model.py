@@ -1,57 +1,66 @@
-"""A run that trains on from a model, which decides its space and options."""
+"""A run that starts from a model, to fine-tune or shrink it. That decides its space and options."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from densenas.digests import file_digest
 from densenas.errors import DenseNASError
-from densenas.files import atomic
 from densenas.runs import folder, user_code
 from densenas.runs.blueprint import Blueprint
 from densenas.runs.config import Config, absolute, preset_values
 from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
 from densenas.runs.overrides import Overrides, group, value_of
 from densenas.runs.results import DerivationResult
-from densenas.runs.run import Run
+from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
 from densenas.runs.spaces import Space
 from densenas.space.genotype import Genotype
+from densenas.tasks.base import BaseTask
 
 _RATES = ("retrain.optimizer", "retrain.lr")
 
 
-def fine_tuning(path: Path | None, given: Overrides, session: Session) -> tuple[Run, ModelFile]:
+def from_model(path: Path | None, given: Overrides, session: Session) -> Run:
     stored, asked = folder.stored(path), value_of(given, "model")
     name = stored["model"] if asked is None else model_name(str(asked), None, session)
     place = name if is_shipped(name) else str(absolute(Path(name)))
     is_gone = not is_shipped(name) and not Path(place).exists()
     wants_copy = place == stored.get("model") and (asked is None or is_gone)
-    if path and wants_copy and (path / folder.START).exists():
-        file = path / folder.START
-    else:
-        file = model_path(name if is_gone else place)
+    digest = folder.stored(path, "identity").get("model")
+    is_copy = path and wants_copy and (path / folder.START).exists()
+    file = path / folder.START if path and is_copy else model_path(name if is_gone else place)
     space = given.get("space.name")  # Only a flag may name code to run.
     model = ModelFile.open(file, str(space.value) if space and space.is_flag else None)
-    if stored and folder.stored(path, "identity").get("model") != file_digest(file)[:16]:
+    start = Start(model, str(digest) if is_copy else file_digest(file)[:16])
+    if stored and digest != start.digest:
         fix = ", or drop --model to go on with it" if stored.get("model") else ""
         raise DenseNASError(f"{path} did not start from this model. Use another --run{fix}.")
-    run = Run(_config(model.blueprint, stored, given).but(model=place), session, file)
+    run = Run(_config(model.blueprint, stored, given).but(model=place), session, start)
     _refuse_contradictions(run, model.blueprint, given)
-    is_embedded = not any(run.config.flat()[key] for key in run.plugin.locations[:1])
-    if is_embedded and run.task.trained_on and not {*model.trained_on} <= {*run.task.trained_on}:
-        session.note("With no --data this trains on the task's embedded data, not on the model's.")
-    return run, model
+    return run
 
 
-def keep_start(run: Run, model: ModelFile) -> DerivationResult:
-    """Copies the model into the run, as a derivation, so that all else treats it as one."""
-    copy = run.path / folder.START
-    genotype = copy.with_name("genotype.json")
-    if not copy.exists():
-        with atomic(copy) as partial:
-            shutil.copyfile(str(run.start), partial)
+def task_of(model: ModelFile, file: Path, given: Overrides, session: Session) -> BaseTask:
+    """The task that `given` describes, on top of that of the run in which `file` lies."""
+    run, blueprint = file.absolute().parent.parent, model.blueprint
+    stored = folder.stored(run) if folder.is_run(run) else {}
+    stored |= {"device": "cpu", **blueprint.task_options}
+    config = _config(blueprint, stored if "task" in stored else {}, given)
+    own = Run(config, session, Start(model, ""))
+    _refuse_contradictions(own, blueprint, given)
+    return own.task
+
+
+def keep_start(run: Run) -> None:
+    """So that the run outlives the model that it started from."""
+    if run.start and not (run.path / folder.START).exists():
+        run.start.model.save(run.path / folder.START)
+
+
+def as_derivation(run: Run, model: ModelFile) -> DerivationResult:
+    """The run's copy of the model, so that retraining treats it as any other."""
+    genotype = (run.path / folder.START).with_name("genotype.json")
     if not genotype.exists():
         model.genotype.save(genotype)
     elif Genotype.load(genotype) != model.genotype:
@@ -59,12 +68,10 @@ def keep_start(run: Run, model: ModelFile) -> DerivationResult:
             f"{genotype} was edited, but a model's weights fit only its own genotype.\n"
             "Move the file, and train it with 'densenas retrain --space NAME --genotype FILE'."
         )
-    name = copy.parent.name
-    derived = DerivationResult.of(
-        name, "the model", model.genotype, model.wiring, model=folder.START
-    )
-    if not DerivationResult.find(copy.parent):
-        derived.save(copy.parent)
+    if not (derived := DerivationResult.find(genotype.parent)):
+        name, size = genotype.parent.name, model.blueprint.size(model.genotype)
+        derived = DerivationResult.of(name, "the model", model.genotype, size, model=folder.START)
+        derived.save(genotype.parent)
     return derived
 
 
@@ -107,11 +114,3 @@ def _refuse_contradictions(run: Run, blueprint: Blueprint, given: Overrides) -> 
                 f"{asked.origin}: the model has space.{option} = {own.get(option)}, not {value}. "
                 "Drop it, or search for another network with 'densenas run'."
             )
-    for key in given:  # A file may describe the search that found the model, too.
-        if given[key].is_flag and group(key) in ("search", "derive"):
-            raise DenseNASError(f"{key} has no bearing on training a finished model. Drop it.")
-    if run.config.weights is not None and not run.plugin.has_teacher():
-        raise DenseNASError(
-            "The model brings its own weights. Drop --weights, or add --task distill to learn "
-            "from them."
-        )
