@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 IS_NEWER := $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info >= (3, 15)))')
 PIP := $(BIN)/python -m pip install --quiet $(if $(IS_NEWER),,--constraint constraints.txt)
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-published lint benchmark
 
 # Options go in ARGS: make run ARGS="--data photos"
 run: $(VENV)/.installed
@@ -13,6 +13,13 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(ARGS)
+
+# The tests on networks from libraries that need torchvision, in an environment of their own.
+test-published:
+	$(PYTHON) -m venv $(VENV)-published
+	$(VENV)-published/bin/python -m pip install --quiet --editable ".[dev,spandrel]" torchvision timm \
+		ultralytics segmentation-models-pytorch
+	$(VENV)-published/bin/pytest --quiet tests/published $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -167,11 +167,11 @@ class Network:
         return layer
 
     def _norms(self) -> set[str]:
-        found = set()
+        found, with_layers = set(), {op.module for op in self.channels.inputs}
         last = {op.module: op for op in self.tape.ops if op.activations and op.outputs}
         for path, module in self.model.named_modules():
             is_leaf = not any(module.children()) and list(module.parameters()) != []
-            if is_leaf and path in last and path not in self.layers and not self.protected(path):
+            if is_leaf and path in last and path not in with_layers and not self.protected(path):
                 first = self.tape.first_inputs.get(path)
                 if first and first.shape == last[path].outputs[0].shape:
                     found.add(path)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -77,8 +78,15 @@ class Calibration:
         """Into batches of at most `most` samples, if they can be."""
         if not self.divisible:
             return list(batches)
-        starts = ((own, start) for own in batches for start in range(0, batch_size(own), most))
-        return [take_samples(own, slice(start, start + most)) for own, start in starts]
+        parts = []
+        for batch in batches:
+            ends = (
+                np.linspace(0, size := batch_size(batch), math.ceil(size / most) + 1)
+                .astype(int)
+                .tolist()
+            )
+            parts += [take_samples(batch, slice(*pair)) for pair in itertools.pairwise(ends)]
+        return parts
 
     def placed(self, inputs: Any, model: nn.Module | None = None) -> Any:
         """A copy that the model can take, and change."""

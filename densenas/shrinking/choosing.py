@@ -1,7 +1,6 @@
 """Chooses moves in rounds: each round takes those that lose least for what they save."""
 
 import math
-import os
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from densenas.shrinking.pricing import Prices, Shape, shape_of
 from densenas.shrinking.sensitivity import Sensitivity, Surgeon, padded
 from densenas.space.genotype import State
 
-ROUND = float(os.environ.get("ROUND", 0.04))
+ROUND = 0.04
 """A round saves this share of the present cost, less as the limit comes near."""
 PARTS = 2
 """In a round, a family's units go in this many parts, and are scored anew for each."""

@@ -139,7 +139,9 @@ class Shrinker:
             choice = planner.within(limit) if limit < planner.meter.dense else None
             if choice is not None and choice.amount > limit:
                 raise _refusal(planner, rule)
-            return self._finished(planner.engine, choice, rule, planner.meter, steps)
+            engine, meter = planner.engine, planner.meter
+            del planner  # its chooser holds a copy of every inverse covariance
+            return self._finished(engine, choice, rule, meter, steps)
 
     def refuse_impossible(self, rule: Rule) -> None:
         """Quickly: it measures no statistics."""
@@ -208,7 +210,14 @@ class Shrinker:
             genotype = genotype_of(self.model) or Genotype({})
             model = mark(copy.deepcopy(self.model), genotype)
         if steps:
-            recover(model, self._task(engine, steps), steps, self.seed, self.device, self.callbacks)
+            recover(
+                model,
+                self.recovery_task(rule, steps),
+                steps,
+                self.seed,
+                self.device,
+                self.callbacks,
+            )
         _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
         timing = None
         if isinstance(meter, Latency):
@@ -224,10 +233,11 @@ class Shrinker:
             model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
         )
 
-    def _task(self, engine: Engine, steps: int) -> BaseTask:
+    def recovery_task(self, rule: Rule, steps: int) -> BaseTask:
+        """The task itself if it has a loss of its own, or else to match the original."""
         if isinstance(self.data, BaseTask) and not isinstance(self.data, Distillation):
             return self.data
-        return Imitation(engine, steps)
+        return Imitation(self._engine(rule), steps)
 
     def _engine(self, rule: Rule) -> Engine:
         key = rule.protect, rule.samples

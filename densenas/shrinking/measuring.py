@@ -16,6 +16,7 @@ from densenas.shrinking.moments import Moments, cholesky, gram, rough
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.sampling import Quotas, Sample, drawn
 
+CURVATURE_DAMPING = 0.05
 WIDEST_CURVATURE = 4096
 """A layer with more outputs gets only the diagonal of its curvature."""
 
@@ -122,7 +123,7 @@ class _Tally:
         blocks = [(at, *own.result()) for at, own in zip(self.indices, self.moments, strict=True)]
         curvature = self.curvature
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
-        diagonal += 0.01 * diagonal.mean() + 1e-20
+        diagonal += CURVATURE_DAMPING * diagonal.mean() + 1e-20
         root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
         return Statistics(self.matrix, blocks, root)
 

@@ -1,7 +1,6 @@
 """The costs that a budget can be of: how each is estimated, and how it is really measured."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -62,8 +61,7 @@ class Count(Meter):
         return count(network, self._example).multi_adds
 
     def alignment(self, channels: int) -> int:
-        a = int(os.environ.get("ALIGN", 4))
-        return next((block for block in (16, 8, 4) if channels >= a * block), 1)
+        return next((block for block in (16, 8, 4) if channels >= 4 * block), 1)
 
     def describe(self, amount: float) -> str:
         share = math.ceil(1000 * amount / self.dense) / 10

@@ -1,13 +1,10 @@
 """Weighted means and covariances of a layer's features, and how far they can be trusted."""
 
-import os
-
 import torch
 from scipy.linalg.blas import ssyrk
 from torch import Tensor
 
-DAMPING = float(os.environ.get("DAMP", 0.003))
-SCARCITY = float(os.environ.get("SCAR", 0.1))
+DAMPING, SCARCITY = 0.003, 0.3
 """Each feature is damped by its variance times DAMPING + SCARCITY × features / rows."""
 
 BATCHED_ROWS, MOST_ROWS = 256, 2048

@@ -12,7 +12,7 @@ from densenas.shrinking.plan import Move, Plan
 from densenas.shrinking.pricing import Prices, rough_time_prices
 from densenas.space.genotype import Genotype
 
-RANK_FACTORS = (0.5, 2.0)
+RANK_FACTORS = (0.5, 2.5)
 """On the estimated losses of bottlenecks, for each candidate. The other moves all drop features,
 and are estimated alike. Which of the two kinds repair mends better differs between networks."""
 

@@ -1,6 +1,5 @@
 """Fits one layer, from what it reads now to what the original wrote."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,12 +15,12 @@ from densenas.shrinking.moments import Moments, cholesky, rough
 from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.sampling import inverse_slope
 
-ROUNDS, RECTIFIED_ROUNDS = int(os.environ.get("RNDS", 2)), int(os.environ.get("RELU", 4))
-"""Each fits what the last one left, which undoes some of the damping, and lets the blocks of a
+ROUNDS, QUICK_ROUNDS = 4, 2
+"""Each fits what the last one left. That undoes some of the damping, and lets the blocks of a
 layer that is too wide for one covariance allow for each other."""
 
-OVERSHOOT = float(os.environ.get("OVER", 1.8))
-"""Before a ReLU about half of the rows pull, so a longer step comes nearer. Below 2 is stable."""
+LONGEST_STEP, LEAST_GAIN = 2.0, 0.01
+"""Rounds end once one takes less than this share off the error of the rows that are held back."""
 
 
 class Rows(NamedTuple):
@@ -32,6 +31,8 @@ class Rows(NamedTuple):
     """(rows, outputs), with the original's shortcut."""
     wanted: Tensor
     """The same, less the shortcut that this network has."""
+    held_back: Tensor
+    """These rows, of samples of their own, only tell how far to follow the others."""
 
 
 def refit(
@@ -44,7 +45,11 @@ def refit(
     quick: bool,
 ) -> Fit:
     """Least squares, damped towards the original weights. Takes `rows.features` for its own use."""
-    matrix, weights = kept_matrix(plan, layer).float(), rows.weights / rows.weights.sum()
+    matrix = kept_matrix(plan, layer).float()
+    weights = checks = rows.weights
+    if rows.held_back.any() and not rows.held_back.all():
+        weights, checks = weights * ~rows.held_back, weights * rows.held_back
+    weights = weights / weights.sum()
     kept = torch.from_numpy(plan.keep[layer.outputs]).to(matrix.device)
     centred, bottleneck = layer.offset is not None, plan.ranks.get(layer.name)
 
@@ -58,15 +63,13 @@ def refit(
         parts.append(_Block.of(features, matrix[..., indices], weights, centred))
     room = None if quick else _room(layer, rows.targets)
     room = room and (grouped(room[0][None]), grouped(room[1]))
-    wanted, solve = grouped(rows.wanted * kept), partial(_solve, weights=weights, centred=centred)
-    rounds = 1 if quick else ROUNDS if room is None else RECTIFIED_ROUNDS
-    if bottleneck is None:
-        level = solve(parts, wanted, room, rounds)
-    else:
-        level = solve(parts, wanted, None, ROUNDS if room is None and not quick else 1)
+    wanted, rounds = grouped(rows.wanted * kept), QUICK_ROUNDS if quick else ROUNDS
+    solve = partial(_solve, wanted=wanted, weights=weights, checks=checks, centred=centred)
+    level = solve(parts, room=None if bottleneck else room, rounds=rounds)
+    if bottleneck is not None:
         inner, spread = _through(bottleneck, layer, parts, statistics)
         if room is not None:
-            level = solve([inner], wanted, room, rounds)
+            level = solve([inner], room=room, rounds=rounds)
         for part, weight in zip(
             parts, spread(inner.weight).split([len(own) for own in blocks], 2), strict=True
         ):
@@ -101,38 +104,45 @@ class _Block(NamedTuple):
 def _solve(
     parts: list[_Block],
     wanted: Tensor,
+    weights: Tensor,
+    checks: Tensor,
+    centred: bool,
     room: tuple[Tensor, Tensor] | None,
     rounds: int,
-    weights: Tensor,
-    centred: bool,
 ) -> Tensor:
-    """Changes the weights of `parts` in place, and returns the mean of the output."""
+    """Changes the weights of `parts` in place, and returns the mean of the output.
+
+    Rows count by `weights` for the direction of each step, and by `checks` for its length.
+    """
+
+    def product(a: Tensor, b: Tensor) -> float:
+        return float(torch.linalg.vecdot(a, b).sum(0) @ checks)
+
     error, level = wanted.clone(), torch.zeros_like(wanted[:, :1])
     for part in parts:
         error -= part.features @ rough(part.weight).mT
     for done in range(rounds):
-        # `error` is what the output lacks, and `due` is the part of that which matters.
-        if done and room is not None:
-            # Where the ReLU gave zero, any output below zero is right.
-            signs, slack = room
-            due = torch.where(
-                slack > 0, torch.addcmul(slack, error, signs).clamp_max_(0).mul_(signs), error
-            )
-            due *= OVERSHOOT
-        else:
-            due = error.clone()
-        shift = (weights @ due)[:, None] * centred
-        level += shift
-        error -= shift
-        due -= shift
+        gain = 0.0
         for part in parts:
+            due, longest = error, 1.0
+            if done and room is not None:
+                # Where the ReLU gave zero, any output below zero is right.
+                signs, slack = room
+                excess = torch.addcmul(slack, error, signs).clamp_max_(0).mul_(signs)
+                due, longest = torch.where(slack > 0, excess, error), LONGEST_STEP
+            shift = (weights @ due)[:, None] * centred
+            level += shift
+            due, error = due - shift, error.sub_(shift)
             pull = rough(due * weights[:, None]).mT @ part.features
             change = torch.cholesky_solve(pull.float().mT, part.factor)
-            part.weight.add_(change.mT)
-            if done + 1 < rounds or part is not parts[-1]:
-                added = part.features @ rough(change)
-                error -= added
-                due -= added
+            added = (part.features @ rough(change)).float()
+            along = product(due, added)
+            step = longest * min(max(along / max(product(added, added), 1e-30), 0), 1)
+            part.weight.add_(change.mT, alpha=step)
+            error.sub_(added, alpha=step)
+            gain += step * along / max(product(due, due), 1e-30)
+        if gain < LEAST_GAIN and (done or room is None):
+            break
     return level
 
 

@@ -18,6 +18,9 @@ from densenas.shrinking.plan import Plan
 from densenas.shrinking.refitting import Rows, refit
 from densenas.shrinking.sampling import Quotas
 
+HELD_BACK = 7
+"""One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
+
 
 @torch.no_grad()
 def repair(
@@ -47,9 +50,12 @@ def repair(
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
                     sample, values = target.sample, target.values()
+                    held_back = torch.full_like(
+                        sample.weights, number % HELD_BACK == 1, dtype=torch.bool
+                    )
                     wanted = values - sample.shortcut(reading)
                     gathered[layer].append(
-                        Rows(sample.features(reading), sample.weights, values, wanted)
+                        Rows(sample.features(reading), sample.weights, values, wanted, held_back)
                     )
             # A layer that runs several times is fitted to its first call, and then to all.
             is_last = use == len(layer.calls) - 1

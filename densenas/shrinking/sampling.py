@@ -1,7 +1,6 @@
 """Which positions of each layer are measured, and how much of the data fits in memory at once."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +14,7 @@ from densenas.shrinking.masking import Reading
 
 CHUNK_BYTES = 3 * 2**29
 """For all that the samples which run together write. A backward pass keeps about half."""
-PAUSED_BYTES = 2**30
+PAUSED_BYTES = 3 * 2**28
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29
 """For the original's outputs at the sampled positions."""
@@ -23,12 +22,10 @@ COVARIANCE_BYTES = 3 * 2**28
 ROW_BYTES = 2**29
 """For the features of the layer that is being repaired."""
 
-FEWEST_ROWS, ROWS_PER_FEATURE = int(os.environ.get("ROWS", 8192)), int(os.environ.get("RPF", 12))
+FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
 WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
-WITHIN_POOL = float(os.environ.get("POOL", 0.4))
+WITHIN_POOL = 0.4
 """A pooled layer has one row a sample, so it also gets the positions, drawn this far from it."""
-TEMPER = float(os.environ.get("TEMPER", 1))
-SUMS = int(os.environ.get("SUMS", 1))
 
 
 @dataclass(frozen=True)
@@ -53,13 +50,7 @@ class Sample:
     def shortcut(self, reading: Reading) -> Tensor | float:
         """The other side of the layer's sum, in the units of the layer's output."""
         sequel, other = reading.layer.sequel, reading.shortcut
-        if (
-            sequel is None
-            or other is None
-            or other.shape != self.shape
-            or reading.layer.pooled
-            or not SUMS
-        ):
+        if sequel is None or other is None or other.shape != self.shape or reading.layer.pooled:
             return 0.0
         rows = channel_rows(other, reading.layer.dim).index_select(0, self.positions)
         return rows.float() * inverse_slope(sequel.slope)
@@ -76,7 +67,7 @@ def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
     That also leaves out padding, which has no gradient.
     """
     layer = reading.layer
-    importance = torch.linalg.vector_norm(gradient.float(), dim=layer.dim).flatten() ** TEMPER
+    importance = torch.linalg.vector_norm(gradient.float(), dim=layer.dim).flatten()
     importance = importance / importance.mean() if importance.any() else importance + 1
     if reading.unpooled is not None:
         each = reading.unpooled.numel() // reading.x.numel()
@@ -90,7 +81,7 @@ def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
         chances.cumsum(0, dtype=torch.float64 if chances.is_cpu else None) + torch.rand(()).item()
     ).floor()
     positions = hits.diff(prepend=hits.new_zeros(1)).nonzero()[:, 0]
-    return Sample(positions, (importance / chances)[positions] / len(importance), gradient.shape)
+    return Sample(positions, (importance / chances)[positions], gradient.shape)
 
 
 def chunk_size(network: Network, samples: int) -> int:

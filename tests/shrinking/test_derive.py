@@ -15,6 +15,7 @@ from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking import moments, timings
 from densenas.shrinking.derivation import Shrinker
 from densenas.shrinking.rule import Rule
+from densenas.shrinking.sampling import Sample
 from densenas.shrinking.sensitivity import Surgeon
 from densenas.space.derived import untrained
 
@@ -127,10 +128,16 @@ def test_a_source_that_copies_another_is_cut_for_free(layer, size):
     assert densenas.validate(found.model, task)["error"] < 0.02
 
 
+def every_row(gradient):
+    return Sample(torch.arange(len(gradient)), torch.ones(len(gradient)), gradient.shape)
+
+
 def test_predicted_losses_are_those_of_least_squares(monkeypatch):
     monkeypatch.setattr(moments, "DAMPING", 0)
     monkeypatch.setattr(moments, "SCARCITY", 0)
-    monkeypatch.setattr("densenas.shrinking.sampling.TEMPER", 0)
+    monkeypatch.setattr(
+        "densenas.shrinking.measuring.drawn", lambda _, gradient, __: every_row(gradient)
+    )
     model, mixing = Mix(nn.Linear(6, 3)), torch.eye(6) + torch.randn(6, 6) / 4
     engine = Shrinker(model, regression(model, (), lambda x: x @ mixing + 1), device="cpu")._engine(
         Rule()

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import onnxruntime
 import pytest
 import torch
-from blocks import BLOCKS, Dense, Distilling, FusedAttention, Residual, Stack, conv, pictures
 from torch import nn
 from torch.nn import functional
 
@@ -17,6 +16,7 @@ import densenas
 from densenas import DenseNASError, shrink
 from densenas.shrinking import sampling
 
+from blocks import BLOCKS, Dense, Distilling, FusedAttention, Residual, Stack, conv, pictures
 from toys import assert_same_state, parameter_count, small_asdcn, tabular_task, upscaling_task
 
 
@@ -356,6 +356,14 @@ def test_a_model_that_is_all_frozen_is_repaired_and_stays_frozen():
         found = shrink(model, rows(6), budget="50%", steps=10)
     assert not any(parameter.requires_grad for parameter in found.model.parameters())
     assert found.fidelity.error < 0.1
+
+
+def test_layers_that_share_a_weight_still_do():
+    model = mlp(4, 32, 16, 16, 16, 4)
+    model[6].weight = model[4].weight
+    small = shrink(model, rows(4), budget="50%").model
+    assert small[6].weight is small[4].weight
+    assert error(small, model, torch.randn(100, 4)) < 0.2
 
 
 def test_a_ruined_result_says_so():

@@ -6,7 +6,6 @@ import random
 
 import pytest
 import torch
-from blocks import BLOCKS, Stack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -21,6 +20,7 @@ from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.pricing import multi_add_prices, parameter_prices, shape_of
 from densenas.shrinking.subject import Subject
 
+from blocks import BLOCKS, Stack
 from toys import parameter_count
 
 
