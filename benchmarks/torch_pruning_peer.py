@@ -1,4 +1,4 @@
-"""Torch-Pruning at its best: the criterion whose result is nearest the original on held-out samples."""
+"""Torch-Pruning at its best: by the criterion that comes nearest the original on other samples."""
 
 import copy
 from typing import Any
