@@ -8,14 +8,15 @@ import densenas
 from densenas.runs.spaces import Space, installed_spaces
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
+from densenas.search_spaces.gated import GatedNet
 from densenas.space.wiring import Wiring
 from densenas.tasks.sr.task import example_720p
 
 from toys import parameter_count, small_asdcn
 
 
-def test_the_papers_spaces_are_registered():
-    assert set(installed_spaces()) >= {"asdcb", "cascade", "crdn", "rsdb"}
+def test_the_built_in_spaces_are_registered():
+    assert set(installed_spaces()) >= {"asdcb", "cascade", "crdn", "gated", "rsdb"}
 
 
 @pytest.mark.parametrize("tail", ["subpixel", "attention"])
@@ -88,3 +89,19 @@ def test_cascade_and_scaling_switch_off():
     x = torch.randn(1, 4, 5, 5)
     scaled, whole = rdn(0.1).cascade.rsdb1(x) - x, rdn(1).cascade.rsdb1(x) - x
     torch.testing.assert_close(scaled, 0.1 * whole)
+
+
+def test_a_gated_layer_reads_the_stream_as_it_is_by_then():
+    block = GatedNet(blocks=1, layers=2, channels=4, growth=3).blocks[0]
+
+    def gated(layer, *sources):
+        nn.init.zeros_(layer.value.alpha)
+        nn.init.zeros_(layer.gate.alpha)
+        x = torch.cat(sources, 1)
+        gate = layer.gate_filter(layer.gate.layer(x))
+        return layer.value_filter(layer.value.layer(x)) / (1 + torch.exp(-4 * gate))
+
+    x = torch.randn(1, 4, 5, 5)
+    stream = x + block.mix1(first := gated(block.layer1, x))
+    expected = stream + block.mix2(gated(block.layer2, stream, first))
+    torch.testing.assert_close(block(x), expected)
