@@ -1,15 +1,15 @@
 """Draws the manual's pictures from the shipped models: python docs/pictures.py"""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import skimage
+from PIL import Image
 
-import densenas
 from densenas.cli.app import execute
 from densenas.models.cards import cards
-from densenas.tasks.sr.bicubic import Bicubic, crop_to_multiple, reduce
-from densenas.tasks.sr.tiling import Enlarger
+from densenas.tasks.sr.bicubic import crop_to_multiple, reduce
 from densenas.viz.figure import chart, describe, note
 from densenas.viz.style import BLUE, MUTED, short_number
 
@@ -28,7 +28,7 @@ PUBLISHED = {
 
 
 def field() -> None:
-    ours = {card.name: (card.params, card.psnr["Set5"]) for card in cards() if card.scale == 2}
+    ours = {c.name: (c.params, c.psnr["Set5"]) for c in cards() if c.name in ("x2", "x2-tiny")}
     with chart(DOCS / "field.png", 6.4, 3.8) as figure:
         axes = figure.subplots()
         for label, points, colour in [("published", PUBLISHED, MUTED), ("densenas", ours, BLUE)]:
@@ -43,13 +43,17 @@ def field() -> None:
 
 def before_and_after(scale: int = 4) -> None:
     """NASA's portrait of Eileen Collins is in the public domain, and trained no shipped model."""
-    original = crop_to_multiple(skimage.data.astronaut(), scale)
-    small, window = reduce(original, scale), np.s_[12:332, 84:404]
-    panels = {
-        f"Bicubic ×{scale}": Enlarger(Bicubic(scale), scale)(small),
-        f"densenas ×{scale}": Enlarger(densenas.load(f"x{scale}"), scale)(small),
-        "Original": original,
-    }
+    original, window = crop_to_multiple(skimage.data.astronaut(), scale), np.s_[12:332, 84:404]
+    with TemporaryDirectory() as folder:
+        small, big = Path(folder, "photo.jpg"), Path(folder, "big.png")
+        Image.fromarray(reduce(original, scale)).save(small, quality=85)
+        execute(["upscale", str(small), f"--out={big}", f"--scale={scale}"])
+        lanczos = Image.open(small).resize(original.shape[1::-1], Image.Resampling.LANCZOS)
+        panels = {
+            f"A JPEG, Lanczos ×{scale}": np.array(lanczos),
+            f"densenas ×{scale}": np.array(Image.open(big)),
+            "Original": original,
+        }
     with chart(DOCS / "before-after.png", 5.4, 2.15) as figure:
         figure.set_layout_engine("constrained", h_pad=0.03, w_pad=0.02, wspace=0)
         for axes, (title, pixels) in zip(figure.subplots(1, 3), panels.items(), strict=True):

@@ -75,18 +75,25 @@ def upscale(
 ) -> Output:
     """Enlarge a picture, or a folder with its subfolders.
 
-    With neither --model nor --run it uses the shipped model of --scale. --model also takes
-    'bicubic'. Files that exist are never replaced.
+    With neither --model nor --run each file gets the shipped model of --scale that suits its
+    compression. --model also takes 'bicubic'. Files that exist are never replaced.
 
     Example: densenas upscale photo.jpg --out big.png
     """
-    from densenas.cli.upscalers import open_upscalers, upscaler_name
-    from densenas.tasks.sr.upscaling import upscale_path
+    from densenas.cli.upscalers import DEFAULT_SCALE, open_upscalers, suited_upscalers
+    from densenas.runs.model_file import model_name
+    from densenas.tasks.sr.upscaling import ModelFor, upscale_path
 
-    name = upscaler_name(model, run, scale, session)
-    scale, upscalers = open_upscalers([name], scale, space, device)
+    network: ModelFor
+    if model is None and run is None:
+        scale = scale or DEFAULT_SCALE
+        network = suited_upscalers(scale, space, device, session)
+    else:
+        name = model_name(model, run, session)
+        scale, upscalers = open_upscalers([name], scale, space, device)
+        network = upscalers[name][0]
     progress = partial(session.count, "Upscaling")
-    done = upscale_path(upscalers[name][0], scale, source, out, progress=progress)
+    done = upscale_path(network, scale, source, out, progress=progress)
     left = f"Left {len(done.skipped)} that were in {out} already." if done.skipped else ""
     failed = {str(path): problem for path, problem in done.failed.items()}
     session.note(*done.notes, left, *failed.values())

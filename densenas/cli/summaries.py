@@ -143,7 +143,8 @@ def show_cards(cards: list[Card]) -> None:
         for card in cards
     ]
     show_table(["Model", "Scale", "Parameters", "Multiply-adds", *sets], rows)
-    say("\nMultiply-adds are for a 720p picture, and scores are PSNR in dB.")
+    say("\nMultiply-adds are for a 720p picture, and scores are PSNR in dB on clean input.")
+    say("The -photo models are for JPEG and other lossy files, and upscale picks them for those.")
     for data in dict.fromkeys(card.data for card in cards):
         say(f"Data of {', '.join(card.name for card in cards if card.data == data)}: {data}")
 

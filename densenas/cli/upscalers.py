@@ -1,15 +1,17 @@
 """The networks that `evaluate` and `upscale` are asked for."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from torch import nn
 
 from densenas import models
 from densenas.errors import DenseNASError
+from densenas.models.suiting import suited_to
 from densenas.runs import folder
-from densenas.runs.model_file import ModelFile, model_name, model_path
+from densenas.runs.model_file import ModelFile, model_path
 from densenas.runs.session import Session
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.training.devices import pick_device
@@ -40,17 +42,24 @@ def open_upscalers(
     return scale or DEFAULT_SCALE, {"bicubic": (Bicubic(scale or DEFAULT_SCALE), ()), **opened}
 
 
-def upscaler_name(model: str | None, run: Path | None, scale: int | None, session: Session) -> str:
-    """`--model`, `--run`, or else a shipped model: the newest run may be a throw-away."""
-    if model is not None or run is not None:
-        return model_name(model, run, session)
-    if (shipped := models.for_scale(scale or DEFAULT_SCALE)) is None:
+def suited_upscalers(
+    scale: int, space: str | None, device: str, session: Session
+) -> Callable[[Path], nn.Module]:
+    """Gives the shipped model that suits a file. The newest run's may be a throw-away."""
+    if models.for_scale(scale) is None:
         raise DenseNASError(
             f"No shipped model enlarges ×{scale}. See 'densenas models', or give a --model of that "
             "scale, such as bicubic."
         )
-    session.note(f"Using the shipped model {shipped}.")
     with suppress(DenseNASError, OSError):  # No fault in a run concerns this command.
         for newest in [run for run in folder.all_runs() if folder.has_model(run)][:1]:
             session.note(f"For the model of the newest run, add --run {newest}")
-    return str(models.file_of(shipped))
+
+    @cache
+    def opened(name: str) -> nn.Module:
+        why = ", for lossy files" if name.endswith(models.PHOTO) else ""
+        session.note(f"Using the shipped model {name}{why}.")
+        file = str(models.file_of(name))
+        return open_upscalers([file], scale, space, device)[1][file][0]
+
+    return lambda path: opened(suited_to(path, scale))

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-NAMES = ("x2", "x3", "x4", "x2-tiny")
+NAMES = ("x2", "x3", "x4", "x2-tiny", "x2-photo", "x3-photo", "x4-photo")
+PHOTO = "-photo"
+"""Ends the names of the models for compressed pictures."""
 
 
 def file_of(name: str) -> Path:

@@ -15,7 +15,7 @@ class Card:
     multi_adds: int
     """For a 720p picture."""
     psnr: dict[str, float]
-    """In dB, by test set."""
+    """In dB on clean reductions, by test set."""
     data: str
     """What it was trained on, and on which terms."""
     compute: str

@@ -22,6 +22,7 @@ from densenas.runs.overrides import from_file
 from toys import parameter_count
 
 LIMITS = {"x2": (2, 200_000), "x3": (3, 200_000), "x4": (4, 200_000), "x2-tiny": (2, 40_000)}
+LIMITS |= {f"x{scale}-photo": (scale, 200_000) for scale in (2, 3, 4)}
 each_model = pytest.mark.parametrize("card", cards(), ids=lambda card: card.name)
 
 
@@ -51,10 +52,13 @@ def test_a_card_agrees_with_its_file_and_config(densenas, card):
 
 
 @each_model
-def test_a_model_beats_bicubic_on_a_photograph(card):
+def test_a_model_beats_bicubic_on_a_photograph(card, tmp_path):
     side, network = 192, library.load(card.name)
     photograph = Image.fromarray(skimage.data.chelsea()[60 : 60 + side, 120 : 120 + side])
     small = photograph.resize((side // card.scale,) * 2, Image.Resampling.BICUBIC)
+    if card.name.endswith(models.PHOTO):
+        small.save(tmp_path / "small.jpg", quality=50)
+        small = Image.open(tmp_path / "small.jpg")
     with torch.no_grad():
         output = network(torch.from_numpy(np.array(small)).permute(2, 0, 1)[None] / 255)
     ours = output[0].permute(1, 2, 0).clamp(0, 1).mul(255).round().byte().numpy()
@@ -88,7 +92,7 @@ def test_they_are_small_and_go_into_the_wheel():
     files = [path for path in models.FOLDER.iterdir() if path.is_file() and path.suffix != ".py"]
     assert "densenas.models" in setuptools["packages"]
     assert [path for path in files if not any(map(path.match, patterns))] == []
-    assert sum(path.stat().st_size for path in files) <= 4_000_000
+    assert sum(path.stat().st_size for path in files) <= 6_000_000
     assert {path.stem for path in files} == {*LIMITS, "cards"}
 
 
@@ -106,6 +110,34 @@ def test_upscale_needs_no_run(densenas, upscale):
     assert upscale("--scale", 3) == (3, "Using the shipped model x3.\n")
     assert densenas("upscale", "small.png", "--out", "b.png", "--scale", 5).refused("×5", "bicubic")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("scale", "quality"), [(2, 95), (2, 75), (2, 50), (3, 85), (4, 85)])
+def test_upscale_beats_lanczos_on_a_jpeg(densenas, scale, quality):
+    face = skimage.data.astronaut()[30:222, 130:322]
+    small = Image.fromarray(face).resize((192 // scale,) * 2, Image.Resampling.BICUBIC)
+    small.save("photo.jpg", quality=quality)
+    assert densenas("upscale", "photo.jpg", "--out", "big.png", "--scale", scale).status == 0
+    lanczos = Image.open("photo.jpg").resize((192, 192), Image.Resampling.LANCZOS)
+    ours, theirs = (
+        skimage.metrics.peak_signal_noise_ratio(face, np.array(made))
+        for made in (Image.open("big.png"), lanczos)
+    )
+    assert ours > theirs + 0.5
+
+
+def test_each_file_of_a_folder_gets_its_own_model(densenas):
+    Path("in").mkdir()
+    for name in ("a.jpg", "b.png", "c.jpg"):
+        Image.fromarray(skimage.data.chelsea()[100:124, 150:174]).save(Path("in", name))
+    said = densenas("upscale", "in", "--out", "auto").err
+    assert said.count("model x2-photo,") == said.count("model x2.") == 1
+    for model, suited in {"x2": {"b.png"}, "x2-photo": {"a.jpg", "c.jpg"}}.items():
+        densenas("upscale", "in", "--out", f"by-{model}", "--model", model)
+        made = Path(f"by-{model}").glob("[a-c].*")
+        assert suited == {
+            p.name for p in made if p.read_bytes() == Path("auto", p.name).read_bytes()
+        }
 
 
 def test_a_run_does_not_take_over_upscale(densenas, upscale, run):
