@@ -75,7 +75,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
     The function may ask for `given` (what those options say), `session` and `json`. With `--steps`
     comes `--max-time`; with `--order` the command searches, and `--steps` is of both stages.
     """
-    options = {name: _annotation(*_SETTINGS[name][1:]) for name in settings}
+    options = {name: _annotation(*_SETTINGS[name][1:], _flag(name)) for name in settings}
     if settings:
         options["config"] = _annotation(list[Path], "FILE.yaml", "Settings. Repeatable.")
         options["set"] = _annotation(list[str], "KEY=VALUE", "Any key, as in space.blocks=4.")
@@ -89,7 +89,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
 
         @functools.wraps(function)
         def wrapper(**values: Any) -> None:
-            flags = {_SETTINGS[n][0]: (f"--{n.replace('_', '-')}", values[n]) for n in settings}
+            flags = {_SETTINGS[n][0]: (_flag(n), values[n]) for n in settings}
             if "order" in settings:
                 flags["search.steps"] = flags["retrain.steps"]
             files = map(from_file, values.get("config") or ())
@@ -121,10 +121,15 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
     return decorate
 
 
-def _annotation(kind: Any, placeholder: str, explanation: str) -> Any:
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _annotation(kind: Any, placeholder: str, explanation: str, *flags: str) -> Any:
+    """Without `flags`, typer 0.27 would call an option --MODEL after its placeholder."""
     if kind is bool:
         return Annotated[bool | None, Option(placeholder, help=explanation, show_default=False)]
-    return Annotated[kind | None, Option(metavar=placeholder, help=explanation)]
+    return Annotated[kind | None, Option(*flags, metavar=placeholder, help=explanation)]
 
 
 def _seconds(duration: str | None) -> float:

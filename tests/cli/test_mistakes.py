@@ -30,7 +30,7 @@ MODEL = "budget-50pct/retrained.safetensors"
         ("run --set space.channels=512 --set space.blocks=32", ["200,000,000 parameters"]),
         ("run --scale 5", ["--scale", "2, 3 or 4"]),
         ("run --steps -1", ["--steps"]),
-        ("run --steps many", ["--steps", "integer"]),
+        ("run --steps many", ["--steps", "valid int"]),
         ("run --order 3", ["--order"]),
         ("run --budget 20", ["smallest possible budget is"]),
         ("run --budget 33% --threshold 0.1", ["not both"]),
