@@ -60,8 +60,8 @@ def speed_up(small: nn.Module, dense: nn.Module, example: Any, runtime: str = "o
         return lambda: session.run(None, feed)
 
     runs = runner(dense), runner(small)
-    pairs = [[seconds(run) for run in runs] for _ in range(60)]
-    return statistics.median(a / b for a, b in pairs[10:])
+    pairs = [[seconds(run) for run in runs] for _ in range(35)]
+    return statistics.median(a / b for a, b in pairs[5:])
 
 
 def seconds(work: Callable[[], object]) -> float:
