@@ -5,8 +5,8 @@ import operator
 import torch
 from torch import fx, nn
 
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.aliasing import private_layers
-from densenas.space.junction import PLAIN_LAYERS
 
 _PRODUCTS = (operator.mul, torch.mul, "mul")
 

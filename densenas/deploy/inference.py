@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from densenas.deploy.folding import fold_scales
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import arguments, placed_like, quiet_trial
 from densenas.space.aliasing import private_layers
-from densenas.space.junction import PLAIN_LAYERS
 
 
 def for_inference(model: nn.Module, example_input: Any) -> nn.Module:

@@ -1,6 +1,5 @@
 """Measured latency, always beside that of the dense network."""
 
-import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from densenas.deploy.folding import fold_scales
 from densenas.deploy.inference import filled
 from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx, traced_graph
 from densenas.errors import DenseNASError
+from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import Layout, call, placed_like
 
@@ -99,7 +99,7 @@ def synchronise(device: torch.device) -> None:
 
 
 def torch_runner(network: nn.Module, inputs: Any) -> Callable[[], object]:
-    network = fold_scales(copy.deepcopy(network).eval())
+    network = fold_scales(copied(network).eval())
     inputs = Layout(network, inputs, modes=[False])(inputs)
     device = next(network.parameters()).device
 

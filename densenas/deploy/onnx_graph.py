@@ -1,6 +1,5 @@
 """Turning a model into an ONNX graph that is right at every size that it takes."""
 
-import copy
 import io
 import logging
 import warnings
@@ -17,6 +16,7 @@ from densenas.deploy.flat_model import FlatModel
 from densenas.deploy.free_axes import at_other_sizes, resized
 from densenas.deploy.inference import filled
 from densenas.errors import DenseNASError
+from densenas.graph.copying import copied
 from densenas.graph.running import placed_like, quiet_trial, seeded
 
 Axes = dict[str, list[int]]
@@ -35,7 +35,7 @@ def require_onnx() -> None:
 def flattened(model: nn.Module, example: Any, dtype: torch.dtype = torch.float32) -> FlatModel:
     """A copy on the CPU."""
     require_onnx()
-    model = copy.deepcopy(model).to("cpu", dtype)
+    model = copied(model).to("cpu", dtype)
     return FlatModel(model, placed_like(model, filled(example)))
 
 

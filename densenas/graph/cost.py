@@ -1,6 +1,5 @@
 """What each node of a graph costs."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import (
     arguments,
@@ -95,7 +95,7 @@ def count(model: nn.Module, example: Any) -> Cost:
 def _on_meta(model: nn.Module) -> nn.Module:
     """A copy that takes no memory for its weights."""
     empty = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in model.parameters()}
-    return copy.deepcopy(model, empty).to("meta")
+    return copied(model, empty).to("meta")
 
 
 def count_multi_adds(module: fx.GraphModule, example: Any) -> dict[str, int]:

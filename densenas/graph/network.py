@@ -12,15 +12,15 @@ from torch import fx, nn
 
 from densenas.graph import surroundings
 from densenas.graph.channels import PINNED, Channels, Labels
-from densenas.graph.layer import Layer, Source
+from densenas.graph.layer import PLAIN_LAYERS, Layer, Source
 from densenas.graph.rules import follow
 from densenas.graph.rules.layers import operands
 from densenas.graph.rules.modules import OPAQUE
 from densenas.graph.running import quiet_trial
 from densenas.graph.tape import Op, Tape, Value, record
 
-PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 PROTECTED = "it is protected"
+UNSEEN = "it never ran on the data, so if it does run it may find its input narrower"
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +78,9 @@ class Network:
         """The other modules with parameters, if they can go when nothing reads them."""
         self.roots: set[str] = set()
         """The layers and norms that reach the output with no layer between."""
-        for tape in reversed(self.tapes):
-            feeds = self._feeds(tape)
+        feeds = [self._feeds(tape) for tape in self.tapes]
         for layer in layers:
-            self._connect(layer, feeds, junctions)
+            self._connect(layer, feeds[0], junctions)
         self.families = self._families()
         self.weight_names = {id(weight): name for name, weight in model.named_parameters()}
         self.normalised = {
@@ -114,12 +113,13 @@ class Network:
         found = {}
         known = {layer.weight for layer in self.layers.values()}
         for name, value in self.tape.held.items():
-            if isinstance(value.constant, nn.Parameter) and value not in known and value.consumers:
-                labels = [own for own in self.channels.of(value) if own is not None]
-                if len(labels) > 1 and not self.axes(value):
-                    found[name] = self._reasons.get(
-                        self._classes[labels[-1][0]], "no layer reads it"
-                    )
+            labels = [own for own in self.channels.of(value) if own is not None]
+            if not isinstance(value.constant, nn.Parameter) or value in known or len(labels) < 2:
+                continue
+            if not any(tape.held[name].consumers for tape in self.tapes):
+                found[name] = UNSEEN
+            elif not self.axes(value):
+                found[name] = self._reasons.get(self._classes[labels[-1][0]], "no layer reads it")
         return found
 
     def _number_units(self, calls: dict[Value, list[Op]]) -> None:

@@ -46,7 +46,8 @@ def arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str,
     """`inputs` as positional and keyword arguments of `model`.
 
     A tuple is positional, a mapping is keywords, and anything else is the one argument.
-    `NamedInputs` go by keyword from the point where `forward` has all their names.
+    `NamedInputs` go by keyword if `forward` has the first name, or else from the point where it has
+    all the names.
     """
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
@@ -60,6 +61,7 @@ def arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str,
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
     first = max((i + 1 for i, (name, _) in enumerate(named) if name not in declared), default=0)
+    first = 0 if named and named[0][0] in declared else first
     for split in (first, *range(len(named))):  # **kwargs may take what has no position
         try:
             signature.bind(*inputs[:split], **dict(named[split:]))
@@ -82,6 +84,7 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(before[0][1])  # some modules change their weights with their mode
         for module, was_training in before:
             module.training = was_training
 
@@ -175,6 +178,6 @@ def _runs(model: nn.Module, inputs: Any, training: bool) -> bool:
         with mode(model, training=training), torch.no_grad(), quiet_trial():  # noqa: SIM117
             with seeded(0, *devices_of(model)):
                 functional_call(model, buffers, *arguments(model, inputs))
-    except (RuntimeError, ValueError):
+    except Exception:  # training may need targets
         return False
     return True

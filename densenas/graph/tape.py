@@ -5,12 +5,12 @@ A recording is for analysis only. It holds shapes and constants, and no activati
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from densenas.graph.attributes import Attribute, watched_attributes
-from densenas.graph.nested import TreePath, map_tensors, tensors
+from densenas.graph.nested import TreePath, map_tensors, members, tensors
 from densenas.graph.running import call, devices_of, mode, seeded
 
 WEIGHT_POSITIONS = {
@@ -134,12 +134,19 @@ class Tape:
 
 
 def held_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers()))
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
 def results_of(output: Any) -> dict[TreePath, Tensor]:
-    """The tensors of a model's output, but for a cache of keys and values, which is its own."""
-    return {path: x for path, x in tensors(output).items() if "past_key_values" not in path}
+    """The tensors of a model's output, but for a cache of keys and values, which only it reads."""
+
+    def is_cached(path: TreePath) -> bool:
+        holders = itertools.accumulate(path, lambda own, key: members(own).get(key), initial=output)
+        return "past_key_values" in path or any(
+            type(own).__name__.endswith("Cache") for own in holders
+        )
+
+    return {path: x for path, x in tensors(output).items() if not is_cached(path)}
 
 
 def record(model: nn.Module, inputs: Any, *, training: bool, opaque: tuple[type, ...] = ()) -> Tape:

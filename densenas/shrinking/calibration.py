@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
 
 from densenas.errors import DenseNASError, first_line
 from densenas.graph.nested import floating_tensors, map_tensors, tensors
@@ -32,14 +33,21 @@ def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
         return map(data.inputs, data.one_pass(seed))
     if isinstance(data, Tensor | Mapping):
         data = [data]
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        raise DenseNASError("A Dataset gives samples, not batches. Put it in a DataLoader.")
     if not isinstance(data, Iterable):
         raise DenseNASError(f"The data is a Task or an iterable of batches, not {data!r:.60}.")
+    # The data may be sorted. Costs are counted at the first batch, so that stays first.
+    if isinstance(data, Sequence):
+        data = [*data[:1], *loaders.each_once(list(data[1:]), seed)]
+    else:
+        data = loaders.each_once(data, seed)
 
     def arguments(batch: Any) -> Any:
         own, keys = items(batch), inputs_of(model, batch)
         return NamedInputs.of((own[key] for key in keys), keys)
 
-    return map(arguments, loaders.epoch(loaders.each_once(data, seed), seed, 0))
+    return map(arguments, loaders.epoch(data, seed, 0))
 
 
 class Calibration:
@@ -49,7 +57,7 @@ class Calibration:
         self.model = model
         first = next(inputs, None)
         if first is None or not tensors(first):
-            raise DenseNASError("The data has no batch of tensors. Give a list or a DataLoader.")
+            raise DenseNASError("The data has no batch of torch tensors. Give a list of them.")
         self.layout: Callable[[Any], Any] = lambda inputs: inputs
         self._require_runs(first)
         self.divisible = self._is_divisible(first)

@@ -320,6 +320,7 @@ class Chooser:
             ranks = [*range((most - 1) // block * block, 0, -block)] or [*range(most - 1, 0, -1)]
             for rank in ranks:
                 saving, factor = self._reshaped(layer, shape._replace(rank=Bottleneck(rank, split)))
+                factor *= SLOW_PENALTY if rank % block else 1
                 loss = self.leaning.moves["rank"] * factor * (tails[rank] - tails[most] + 1e-30)
                 if saving > 0:
                     options.append((Bottleneck(rank, split), loss, saving))

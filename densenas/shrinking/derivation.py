@@ -1,6 +1,5 @@
 """From a trained network to a smaller one: what `shrink`, `derive` and the command line call."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy.latency import Stopwatch, Timing
 from densenas.errors import DenseNASError
+from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.cost import Cost, count
 from densenas.graph.running import seeded
 from densenas.shrinking.calibration import Calibration, Data, model_inputs
@@ -106,6 +106,7 @@ class Shrinker:
             raise DenseNASError(
                 f"Give a torch.nn.Module with parameters, not this {type(model).__name__}."
             )
+        require_rebuildable(model := getattr(model, "_orig_mod", model))  # under torch.compile
         self.model, self.data, self.seed = model, data, seed
         self.device, self.callbacks = pick_device(device), callbacks
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
@@ -123,7 +124,9 @@ class Shrinker:
     @cached_property
     def dense_cost(self) -> Cost:
         wiring = self.wiring
-        return count(extract(wiring.module, wiring.dense()) if wiring else self.model, self.example)
+        return count(
+            extract(wiring.module, wiring.dense()) if wiring else copied(self.model), self.example
+        )
 
     def derive(self, rule: Rule, steps: int = 0) -> Derivation:
         """`rule` must be resolved. `steps` of training follow."""
@@ -208,7 +211,7 @@ class Shrinker:
             model = extract(self.wiring.module, genotype)
         else:
             genotype = genotype_of(self.model) or Genotype({})
-            model = mark(copy.deepcopy(self.model), genotype)
+            model = mark(copied(self.model), genotype)
         if steps:
             recover(
                 model,
@@ -217,6 +220,7 @@ class Shrinker:
                 self.seed,
                 self.device,
                 self.callbacks,
+                rule.protect,
             )
         _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
         timing = None
@@ -228,7 +232,7 @@ class Shrinker:
             summaries(plan, engine.checker.barred, scale),
             pinned(plan, engine.checker.barred),
         )
-        cost = count(model, self.example)
+        cost = count(copied(model), self.example)
         return Derivation(
             model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
         )
@@ -309,7 +313,7 @@ def shrink(
     (True, False)
     """
     asked = Rule(budget=budget, **rule)
-    TrainSettings(steps=steps)
+    steps = TrainSettings(steps=steps).steps  # refused now if bad, and not after the work
     shrinker = Shrinker(model, data, seed, device, callbacks, keep_class=True)
     return _warned(shrinker.derive(asked.resolved(None)[0], steps), [])
 

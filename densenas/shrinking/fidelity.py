@@ -10,6 +10,7 @@ from torch import Tensor
 
 from densenas.errors import DenseNASError
 from densenas.graph.nested import TreePath, tensors
+from densenas.graph.running import seeded
 from densenas.graph.tape import results_of
 
 TEMPERATURE = 2.0
@@ -122,7 +123,7 @@ class Judge:
         yardstick: Yardstick | None = None,
     ) -> None:
         self.batches, self.samples = batches, samples
-        self.originals = [outputs_of(original(batch)) for batch in batches]
+        self.originals = [_repeatably(original, batch) for batch in batches]
         self.yardstick = yardstick or Yardstick(self.originals)
 
     @torch.no_grad()
@@ -130,7 +131,7 @@ class Judge:
         """The yardstick's loss, by which candidates are ranked, and the figures for the user."""
         loss, squares, counts, same = 0.0, 0.0, 0.0, list[Tensor]()
         for batch, originals in zip(self.batches, self.originals, strict=True):
-            outputs = outputs_of(network(batch))
+            outputs = _repeatably(network, batch)
             if any(outputs[path].shape != own.shape for path, own in originals.items()):
                 return math.inf, Fidelity(math.inf, None, self.samples)
             loss += float(self.yardstick.loss(outputs, originals, batch)) / len(self.batches)
@@ -144,6 +145,15 @@ class Judge:
         agreement = float(torch.cat(same).float().mean()) if same else None
         fidelity = Fidelity(math.sqrt(squares / max(counts, 1)), agreement, self.samples)
         return loss if math.isfinite(loss) else math.inf, fidelity
+
+
+def _repeatably(network: Callable[[Any], Any], batch: Any) -> Outputs:
+    """A model that samples draws the same numbers each time."""
+    gpus = (
+        [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_initialized() else []
+    )
+    with seeded(0, *gpus):
+        return outputs_of(network(batch))
 
 
 def _each(x: Tensor) -> int:

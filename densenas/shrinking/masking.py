@@ -1,6 +1,5 @@
 """Runs the original model as if it had been shrunk, by giving its layers other weights."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from densenas.graph.copying import copied
 from densenas.graph.layer import Layer
 from densenas.graph.running import call
 from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
@@ -149,7 +149,7 @@ def unrepaired(plan: Plan) -> Fits:
 @torch.no_grad()
 def with_fits(model: nn.Module, plan: Plan, fits: Fits) -> nn.Module:
     """A copy of `model`, still of full size, that holds the new weights."""
-    model = copy.deepcopy(model)
+    model = copied(model)
     held = held_tensors(model)
     for name, fit in fits.items():
         layer = plan.network.layers[name]

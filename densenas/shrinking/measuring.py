@@ -1,6 +1,7 @@
 """One pass forward and back over the samples, for all that choosing and repair need."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
+from densenas.graph.running import seeded
 from densenas.shrinking.fidelity import Yardstick, outputs_of
 from densenas.shrinking.masking import Masked, Reading, kept_matrix
 from densenas.shrinking.moments import Moments, cholesky, gram, rough
@@ -62,22 +64,33 @@ def measure(
 ) -> dict[Layer, Statistics]:
     """Measures the original, whose plan is `dense`, and fills `targets`."""
     tallies = {layer: _Tally(dense, layer, quotas, targets) for layer in dense.live_layers()}
+    guard: Callable[[], Any] = nullcontext
     for number, chunk in enumerate(chunks):
-        run, inputs = _Probed(dense, tallies, number), chunk()
-        with torch.enable_grad():
-            outputs = outputs_of(run.run(inputs))
-        reached = {path: x for path, x in outputs.items() if x.requires_grad}
-        if reached and run.probe is not None:
-            noise = yardstick.noise(reached, inputs)
-            torch.autograd.grad(
-                [*reached.values()], run.probe, [*noise.values()], allow_unused=True
-            )
-        for reading, shape, size in list(run.waiting.values()):
-            # No gradient came, so a share of error here counts as that share at the output.
-            blind = torch.randn(shape, device=size.device) / size.clamp_min(1e-15)
-            tallies[reading.layer].add(reading, blind, number)
+        try:
+            with guard():
+                _there_and_back(_Probed(dense, tallies, number), chunk(), yardstick)
+        except RuntimeError as error:
+            if "inplace" not in str(error) or guard is not nullcontext:
+                raise
+            # Code that is meant only for inference overwrites what the backward pass needs.
+            guard = torch.autograd.graph.allow_mutation_on_saved_tensors
+            with guard():
+                _there_and_back(_Probed(dense, tallies, number), chunk(), yardstick)
         progress(number + 1, len(chunks))
     return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
+
+
+def _there_and_back(run: "_Probed", inputs: Any, yardstick: Yardstick) -> None:
+    with torch.enable_grad(), seeded(run.chunk):  # as in repair, for a model that samples
+        outputs = outputs_of(run.run(inputs))
+    reached = {path: x for path, x in outputs.items() if x.requires_grad}
+    if reached and run.probe is not None:
+        noise = yardstick.noise(reached, inputs)
+        torch.autograd.grad([*reached.values()], run.probe, [*noise.values()], allow_unused=True)
+    for reading, shape, size in list(run.waiting.values()):
+        # No gradient came, so a share of error here counts as that share at the output.
+        blind = torch.randn(shape, device=size.device) / size.clamp_min(1e-15)
+        run.tallies[reading.layer].add(reading, blind, run.chunk)
 
 
 class _Tally:

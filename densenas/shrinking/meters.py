@@ -69,7 +69,7 @@ class Count(Meter):
 
 
 class Latency(Meter):
-    """Seconds, as a share of the original's in the same minute times its time at the start."""
+    """Seconds. A network is timed in turns with the original, and its ratio scales `dense`."""
 
     slack = 0.05
 

@@ -71,7 +71,9 @@ class Moments:
         varying = variances.where(variances > 1e-12 * variances.amax(1, keepdim=True), torch.nan)
         floor = 1e-2 * varying.nanquantile(0.25, 1, keepdim=True).nan_to_num()
         share = DAMPING + SCARCITY * variances.shape[1] / rows
-        variances += share * (variances.clamp_min(0) + floor) + 1e-20
+        variances += (
+            share * (variances.clamp_min(0) + floor) + 1e-9 * (shift + mean)[:, 0].square() + 1e-20
+        )
         return shift + mean, covariance
 
     def _multiply(self) -> None:
@@ -95,10 +97,10 @@ class Moments:
 
 def cholesky(covariance: Tensor) -> Tensor:
     """Damps further, in place, where rounding has left a matrix indefinite."""
-    for extra in (1e-3, 1e-2, 1e-1):
+    for extra in (1e-6, 1e-4, 1e-2, 1):
         factor, failed = torch.linalg.cholesky_ex(covariance)
         if not failed.any():
             return factor
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal += extra * diagonal.abs().mean() + 1e-30
+        diagonal += extra * covariance.abs().amax() + 1e-30
     return torch.linalg.cholesky(covariance)

@@ -73,8 +73,8 @@ class Planner:
     def _judge_candidates(self, aim: float) -> None:
         factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
         plans = []
-        for self._rank_factor in factors:
-            self._chooser = None
+        for factor in factors:
+            self._rank_factor, self._chooser = factor, None
             plans.append(self._plan(aim))
         if any(plan != plans[0] for plan in plans):
             losses = [

@@ -1,9 +1,8 @@
 """Trains a shrunk network for some steps, at a rate that a few trial steps choose."""
 
-import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import Diverged
+from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors
+from densenas.graph.paths import path_matcher
 from densenas.shrinking.engine import Engine
 from densenas.shrinking.fidelity import Outputs, outputs_of
 from densenas.tasks.base import BaseTask, Batch, Part
@@ -32,13 +33,15 @@ def recover(
     steps: int,
     seed: int,
     device: torch.device,
-    callbacks: Sequence[Callback],
+    callbacks: Sequence[Callback] = (),
+    protect: Iterable[str] = (),
 ) -> None:
     """Trains `model` in place, and leaves it with the weights that validated best."""
-    home = next(model.parameters()).device
-    frozen = [] if any(p.requires_grad for p in model.parameters()) else list(model.parameters())
-    for parameter in frozen:  # as after loading for inference
-        parameter.requires_grad_(parameter.is_floating_point())
+    home, protected = next(model.parameters()).device, path_matcher(model, protect, empty=False)
+    flags = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+    all_frozen = not any(flags.values())  # as after loading for inference
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_((flags[name] or all_frozen) and not protected(name))
     settings: dict[str, Any] = {
         "seed": seed,
         "device": device,
@@ -50,8 +53,8 @@ def recover(
             stack.enter_context(model.register_forward_pre_hook(_in_eval_mode))
         settings["lr"] = _rate(model, task, steps, settings)
         retrain(model, task, steps=steps, callbacks=callbacks, validations=5, **settings)
-    for parameter in frozen:
-        parameter.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(flags[name])
     model.to(home).zero_grad()
 
 
@@ -70,7 +73,7 @@ def _rate(model: nn.Module, task: BaseTask, steps: int, settings: dict[str, Any]
         if at not in merits and 0 <= at < len(RATES):
             try:
                 outcome = retrain(
-                    copy.deepcopy(model), task, steps=trial, lr=RATES[at], validations=1, **settings
+                    copied(model), task, steps=trial, lr=RATES[at], validations=1, **settings
                 )
                 last = outcome.history[-1]["metrics"]
                 merits[at] = -last["loss"] if "loss" in last else task.merit(last)

@@ -45,7 +45,7 @@ def repair(
         for (layer, use), stop in stops.items():
             progress(stop, len(stops))
             for chunk in chunks[len(runs) : quotas.chunks[layer]]:
-                runs.append(_Waiting(plan, fits, stops, chunk))
+                runs.append(_Waiting(plan, fits, stops, chunk, len(runs)))
             for number, run in enumerate(runs):
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
@@ -90,18 +90,28 @@ class _Waiting(Masked):
     is_rough = True
 
     def __init__(
-        self, plan: Plan, fits: Fits, stops: dict[tuple[Layer, int], int], chunk: Callable[[], Any]
+        self,
+        plan: Plan,
+        fits: Fits,
+        stops: dict[tuple[Layer, int], int],
+        chunk: Callable[[], Any],
+        seed: int,
     ) -> None:
         super().__init__(plan, fits)
         self._stops, self._wanted, self._at = stops, 0, -1
         self._reading: Reading | None = None
+        self._random = torch.Generator().manual_seed(seed).get_state()
+        """A model that samples must draw what it drew when it was measured."""
         self._greenlet = greenlet(lambda: self.run(chunk()))
 
     def go_to(self, stop: int) -> Reading | None:
         """None if this chunk takes a path that does not make that call."""
         if self._at < stop and not self._greenlet.dead:
             self._wanted, self._reading = stop, None
-            self._greenlet.switch()
+            with torch.random.fork_rng([]):
+                torch.set_rng_state(self._random)
+                self._greenlet.switch()
+                self._random = torch.get_rng_state()
         return self._reading if self._at == stop else None
 
     def before(self, reading: Reading) -> None:

@@ -25,7 +25,8 @@ ROW_BYTES = 2**29
 FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
 WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
 WITHIN_POOL = 0.4
-"""A pooled layer has one row a sample, so it also gets the positions, drawn this far from it."""
+"""A layer behind a global average has one row a sample, which is too few. It is given a row for
+each position instead: the average, moved this share of the way towards that position."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
         each = reading.unpooled.numel() // reading.x.numel()
         importance = importance.repeat_interleave(each)
     chances = importance * (count / len(importance))
-    # Those that are certain leave some of the count to the others.
+    # No chance can pass 1, so the others are raised until the expected count is reached.
     for _ in range(2):
         chances = (chances * (count / chances.clamp_max(1).sum())).clamp_max(1e6)
     chances = chances.clamp_max(1)

@@ -1,6 +1,5 @@
 """The model that is being shrunk: its working copy, and the networks that plans make of it."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from densenas.graph.copying import copied
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.nested import map_tensors
-from densenas.graph.network import PLAIN_LAYERS, Network
+from densenas.graph.network import Network
 from densenas.graph.paths import ancestors, path_matcher
-from densenas.graph.running import call, mode, placed_like
+from densenas.graph.running import call, placed_like
 from densenas.graph.tape import Op, record
 from densenas.shrinking.masking import Fits, with_fits
 from densenas.shrinking.plan import Bottleneck, Plan
@@ -29,7 +30,7 @@ from densenas.space.wiring import Wiring
 
 def working_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """In eval mode, and in at least single precision."""
-    model = copy.deepcopy(model).eval().to(device)
+    model = copied(model).eval().to(device)
     is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
     return model if is_double else model.float()
 
@@ -46,11 +47,11 @@ class Subject:
         """`inputs` are a sample or two, as the working copy takes them."""
         protected = path_matcher(model, protect, empty=False)
         self.inputs = inputs
-        self.start, self.base = model, genotype_of(model)
-        """The model as the user gave it but for its folds, and the genotype that makes that."""
+        self.start, self.base = copied(model).eval(), genotype_of(model)
+        """A copy of the user's model with its blocks folded, and the genotype that makes that."""
+        self._modes = {path: module.training for path, module in model.named_modules()}
         if folds := self._folds(model, device):
-            self.start = copy.deepcopy(model)
-            with mode(self.start, training=False), torch.no_grad():  # brings the weights up to date
+            with torch.no_grad():  # brings computed kernels up to date
                 call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
             replace_layers(self.start, folds)
             self.base = Genotype({}, changes=folds, base=self.base)
@@ -72,7 +73,14 @@ class Subject:
     ) -> nn.Module:
         """The shrunk network, like the user's model or else like the working copy."""
         fitted = with_fits(self.network.model if working else self.start, plan, fits)
-        return mark(extract(fitted, replace(genotype, base=None), fill=bool(fits)), genotype)
+        network = mark(extract(fitted, replace(genotype, base=None), fill=bool(fits)), genotype)
+        if not working:
+            network.train(self._modes[""])
+            for path, module in network.named_modules():
+                module.training = self._modes[
+                    next(own for own in ancestors(path)[::-1] if own in self._modes)
+                ]
+        return network
 
     def _junctions(self) -> set[str] | None:
         return None
@@ -80,11 +88,7 @@ class Subject:
     def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
         """Junctions lose their gates, and a block that is one layer in eval mode becomes it."""
         modules = dict(model.named_modules())
-        folds = {
-            path: Change(folded="layer")
-            for path, own in modules.items()
-            if isinstance(own, Junction)
-        }
+        folds = _without_gates(model)
         tape = record(working_copy(model, device), self.inputs, training=False)
         within: dict[str, list[Op]] = defaultdict(list)
         for op in (op for op in tape.ops if op.activations):
@@ -161,9 +165,7 @@ class Supernet(Subject):
         fitted = with_fits(self.network.model if working else self.start, plan, fits)
         device = next(fitted.parameters()).device
         supernet = (
-            working_copy(self.wiring.module, device)
-            if working
-            else copy.deepcopy(self.wiring.module)
+            working_copy(self.wiring.module, device) if working else copied(self.wiring.module)
         )
         with torch.no_grad():
             for junction in supernet.modules():
@@ -176,8 +178,9 @@ class Supernet(Subject):
         return {f"{name}.layer" for name in self.wiring.junctions}
 
     def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
-        return {
-            path: Change(folded="layer")
-            for path, own in model.named_modules()
-            if isinstance(own, Junction)
-        }
+        return _without_gates(model)
+
+
+def _without_gates(model: nn.Module) -> dict[str, Change]:
+    junctions = [path for path, own in model.named_modules() if isinstance(own, Junction)]
+    return dict.fromkeys(junctions, Change(folded="layer"))

@@ -8,7 +8,8 @@ import torch
 from networkx.utils import UnionFind
 from torch import Tensor, fx, nn
 
-from densenas.space.junction import PLAIN_LAYERS, Junction
+from densenas.graph.layer import PLAIN_LAYERS
+from densenas.space.junction import Junction
 
 _ALLOCATING = {torch.cat, torch.add, operator.add, operator.mul, "add", "mul"}
 _MUTATING_OPERATORS = {

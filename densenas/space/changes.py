@@ -27,7 +27,7 @@ class Change(Settings):
     removed: bool = False
     """A layer leaves only its bias, and a norm leaves nothing."""
     unread: bool = False
-    """Not even the bias of a removed layer is needed."""
+    """Nothing reads the removed layer, so its bias goes too."""
     full: Ranges | None = None
     """The channels of its narrowed input that a layer reads through its whole kernel."""
     pointwise: Ranges | None = None

@@ -1,6 +1,5 @@
 """Builds the plain network that a genotype describes."""
 
-import copy
 import operator
 import re
 from collections.abc import Sequence
@@ -10,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from densenas.graph.copying import copied
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.channelwise import select_channels
 from densenas.space.genotype import Genotype, State, States
-from densenas.space.junction import PLAIN_LAYERS, Junction, Layer
+from densenas.space.junction import Junction, Layer
 from densenas.space.origin import mark_origin, notes, origin_of
 from densenas.space.surgery import narrow, narrowed_supernet, replace_layers, resize_calls
 from densenas.space.thin_layers import centre_window, resized
@@ -50,7 +51,7 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         ranks = {path: own for path, own in moved.items() if own.rank and path in present}
         replace_layers(network, ranks, fill=fill)
     else:
-        network = copy.deepcopy(model)
+        network = copied(model)
         narrow(network, changes)
         replace_layers(network, changes, fill=fill)
         resize_calls(network, changes)

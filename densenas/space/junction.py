@@ -11,7 +11,6 @@ from densenas.space.convolution import summed_convolution
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 Layer = Conv | nn.Linear
-PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 SUM_FROM_VALUES = 200_000
 """From this size of a source, one convolution a source is quicker on a CPU."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from densenas.graph.attributes import is_size
-from densenas.graph.network import PLAIN_LAYERS
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.sized_calls import Resize, ResizedMethod
 from densenas.space.aliasing import mutates_input
 from densenas.space.changes import Change, indices, spans

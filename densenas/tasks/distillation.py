@@ -1,6 +1,5 @@
 """A task that needs no labels: matching another model."""
 
-import copy
 import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.copying import copied
 from densenas.graph.nested import floating_tensors, map_tensors, tensors
 from densenas.graph.running import call, placed_for_loss, placed_like
 from densenas.tasks import loaders
@@ -41,7 +41,7 @@ class Distillation(Task):
         alpha: Iterable[Batch] | None = None,
         batch_dim: int | None = None,
     ) -> None:
-        self._teacher = copy.deepcopy(teacher).eval().requires_grad_(False)
+        self._teacher = copied(teacher).eval().requires_grad_(False)
         if inputs is None and not isinstance(val, Iterator):
             inputs = inputs_of(teacher, next(loaders.epoch(val, 0, 0)))
         super().__init__(

@@ -366,6 +366,66 @@ def test_layers_that_share_a_weight_still_do():
     assert error(small, model, torch.randn(100, 4)) < 0.2
 
 
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp(6, 32, 4)
+
+    def forward(self, x, shift=None, gain=None, **others):
+        return self.inner((x + shift) * gain)
+
+
+def test_an_item_that_forward_does_not_name_leaves_the_others_their_names():
+    model, x, one = Keywords(), torch.randn(100, 6), torch.ones(64, 1)
+    data = [{"x": own, "gain": one, "shift": 0 * one, "index": one} for own in rows(6)]
+    assert error(shrink(model, data, budget="60%").model.inner, model.inner, x) < 0.2
+
+
+class Merging(nn.Linear):
+    """Adds to its weight in eval mode, as a low-rank adapter does."""
+
+    def train(self, mode=True):
+        self.weight.data *= 2.0 ** (self.training - mode)
+        return super().train(mode)
+
+
+def test_a_layer_that_changes_with_its_mode_is_left_alone():
+    model = nn.Sequential(Merging(6, 32), nn.Tanh(), nn.Linear(32, 4))
+    before = copy.deepcopy(model.state_dict())
+    small = shrink(model, rows(6), budget="70%").model
+    assert_same_state(model.state_dict(), before)
+    assert small.training and error(small, model, torch.randn(100, 6)) < 0.2
+
+
+class Habits(nn.Module):
+    """It samples, writes into a slice, has an old weight norm, and needs targets to train."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.part = nn.utils.weight_norm(nn.Linear(6, 8)), nn.Linear(4, 4)
+        self.rest, self.spare = mlp(8, 64, 4), nn.Linear(64, 2)
+
+    def forward(self, x, targets=None):
+        assert targets is not None or not self.training
+        z = self.first(x)
+        z[:, :4] = self.part(z[:, :4])
+        return self.rest(z + torch.randn_like(z))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_habits_of_other_peoples_models():
+    found = shrink(Habits(), rows(6), budget="70%")
+    assert found.fidelity.error < 0.15
+    assert found.pinned["spare.weight"].startswith("it never ran")
+
+
+def test_steps_leave_what_is_protected():
+    model = mlp(6, 32, 32, 32, 3)
+    small = shrink(model, rows(6), budget="40%", protect="0", steps=30).model
+    assert_same_state(small[0].state_dict(), model[0].state_dict())
+    assert small[0].weight.requires_grad
+
+
 def test_a_ruined_result_says_so():
     model = mlp(32, 32, 32)
     with pytest.warns(UserWarning, match="RUINED"):

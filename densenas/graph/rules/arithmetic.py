@@ -85,13 +85,13 @@ def along(channels: Channels, op: Op) -> None:
     channels.set(op.outputs[0], labels)
 
 
-@rule("sum mean amax amin max min var std logsumexp")
+@rule("sum mean amax amin max min var std logsumexp norm linalg_norm linalg_vector_norm")
 def reduce(channels: Channels, op: Op) -> None:
     if len(op.inputs) == 2:  # the larger or smaller of two
         pointwise(channels, op)
         return
     x, output = op.inputs[0], op.outputs[0]
-    given = op.kwargs.get("axis", op.arg(1, "dim"))
+    given = op.kwargs.get("axis", op.arg(2 if op.name.endswith("norm") else 1, "dim"))
     dims = dims_of(None if isinstance(given, bool) else given, x.ndim) if x.ndim else []
     keeps_dims = output.ndim == x.ndim
     if op.name in ("mean", "var", "std") and keeps_dims and len(dims) == 1:  # a norm, written out

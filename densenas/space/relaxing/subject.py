@@ -1,7 +1,5 @@
 """A private copy of the user's model, to run and trace as often as needed."""
 
-import copy
-import inspect
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import DenseNASError
+from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.running import devices_of, mode, seeded
 from densenas.space.relaxing import frames
 from densenas.space.relaxing.calls import Decision, Trace, flatten
@@ -106,29 +104,8 @@ def describe(error: Exception) -> str:
 
 
 def _copy(original: nn.Module) -> nn.Module:
-    for path, module in original.named_modules():
-        name = f"'{path}'" if path else "The model"
-        if isinstance(module, torch.jit.ScriptModule):
-            raise DenseNASError(f"{name} is TorchScript. Pass the module that it was made from.")
-        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-            raise DenseNASError(f"{name} is a lazy module with no weights yet. Run the model once.")
-    held = [value for module in original.modules() for value in vars(module).values()]
-    # deepcopy refuses tensors with a history, which the older weight_norm leaves behind.
-    memo = {
-        id(tensor): tensor.detach().clone() for tensor in flatten(held, Tensor) if tensor.grad_fn
-    }
-    try:
-        model = copy.deepcopy(original, memo)
-    except Exception as error:
-        raise DenseNASError(
-            f"The model cannot be copied: {describe(error)}. Make copy.deepcopy(model) work."
-        ) from error
-    for function in filter(inspect.isfunction, held):
-        if any(cell.cell_contents is original for cell in function.__closure__ or ()):
-            raise DenseNASError(
-                f"A copy of the model would still use the original, through {function.__qualname__}"
-                ". Make that a method."
-            )
+    require_rebuildable(original)
+    model = copied(original)
     for module in model.modules():
         if module._forward_pre_hooks and isinstance(vars(module).get("weight"), Tensor):
             module.register_forward_hook(_forget_history)
