@@ -19,7 +19,7 @@ test-published:
 	$(PYTHON) -m venv $(VENV)-published
 	$(VENV)-published/bin/python -m pip install --quiet --editable ".[dev,spandrel]" torchvision timm \
 		ultralytics segmentation-models-pytorch
-	$(VENV)-published/bin/pytest --quiet tests/published $(ARGS)
+	$(VENV)-published/bin/pytest --quiet tests/published tests/cli/test_shrinking.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

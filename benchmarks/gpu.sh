@@ -4,5 +4,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c "import torch; print(torch.cuda.get_device_name())"
-timeout 200 python -m pytest --quiet -m gpu tests/training/test_gpu.py
+timeout 200 python -m pytest --quiet -m gpu tests/training/test_gpu.py tests/shrinking
 timeout 390 python -u benchmarks/speed.py --device cuda search derived schedule compile

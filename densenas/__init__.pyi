@@ -9,9 +9,9 @@ from .graph.rules.modules import register_rule as register_rule
 from .runs.contract import check_space as check_space
 from .runs.saving import load as load
 from .runs.saving import save as save
+from .shrinking.api import derive as derive
+from .shrinking.api import shrink as shrink
 from .shrinking.derivation import Derivation as Derivation
-from .shrinking.derivation import derive as derive
-from .shrinking.derivation import shrink as shrink
 from .shrinking.fidelity import Fidelity as Fidelity
 from .space.derived import extract as extract
 from .space.genotype import Genotype as Genotype

@@ -47,7 +47,7 @@ def split_whitened(
     It takes the covariance for a Kronecker product of one along the last side and one of the rest.
     """
     blocks = covariance.view(taps // side, side, -1, taps // side, side, len(covariance) // taps)
-    rest = sum(blocks[:, at, :, :, at].flatten(2).flatten(0, 1) for at in range(side)) / side
+    rest = blocks.diagonal(dim1=1, dim2=4).mean(-1).flatten(2).flatten(0, 1)
     factor = cholesky(rest)
     inverse = torch.cholesky_inverse(factor).view(taps // side, -1, taps // side, blocks.shape[-1])
     along = [[(blocks[:, a, :, :, b] * inverse).sum() for b in range(side)] for a in range(side)]

@@ -95,7 +95,8 @@ class Masked(TorchFunctionMode):
 
     def _apply(self, layer: Layer, place: Place, func: Any, args: Any, kwargs: Any) -> Tensor:
         at = WEIGHT_POSITIONS[place.function]
-        shortcut = layer.sequel and self._seen.pop(layer.sequel.shortcut, None)  # type: ignore[arg-type]
+        other = layer.sequel.shortcut if layer.sequel else None
+        shortcut = self._seen.pop(other, None) if other else None
         unpooled = layer.pooled and self._seen.pop(layer.pooled[0], None)
         reading = Reading(
             layer, place.use, args[at - 1] if args else kwargs["input"], shortcut, unpooled

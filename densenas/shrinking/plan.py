@@ -49,9 +49,9 @@ class Plan:
         )
 
     def states_of(self, layer: Layer) -> tuple[State, ...]:
-        if layer.name in self.branches:
-            return ("cut",) * len(layer.sources)
-        return self.states.get(layer.name) or ("full",) * len(layer.sources)
+        state: State = "cut" if layer.name in self.branches else "full"
+        alike = (state,) * len(layer.sources)
+        return alike if state == "cut" else self.states.get(layer.name, alike)
 
     def reading(self, layer: Layer, state: State) -> np.ndarray:
         """Which input channels belong to a source in `state`, whether kept or not."""

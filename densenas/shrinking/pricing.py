@@ -129,14 +129,14 @@ class Prices:
         self.network, self.layers, self.fixed = network, layers, 0.0
         self.scale = 1.0
         """Turns a total into the units in which the network is measured."""
-        amounts, owners, axes = [], [], []
+        amounts, owners, axes = list[float](), list[int](), list[np.ndarray]()
         for amount, value in terms:
             own = network.axes(value).values()
             owners += [len(amounts)] * len(own)
             amounts.append(amount)
             axes += own
         self._amounts, self._owners = np.array(amounts, float), np.array(owners, int)
-        lengths = np.array([len(axis) for axis in axes], int)
+        lengths = np.array([len(axis) for axis in axes], np.int64)
         rows, units = np.arange(len(axes)).repeat(lengths), np.concatenate([np.arange(0), *axes])
         self._shares = csr_array(
             (1 / lengths[rows], (rows, units)), (len(axes), network.unit_count)
@@ -166,7 +166,7 @@ class Prices:
             for state in ("full", "pointwise"):
                 if count := getattr(shape, state):
                     slope = price(shape._replace(**{state: count + 1})) - now
-                    np.add.at(savings, layer.inputs[plan.reading(layer, state)], slope)  # type: ignore[arg-type]
+                    np.add.at(savings, layer.inputs[plan.reading(layer, state)], slope)
         return savings
 
     def _terms(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,7 @@ def changes_of(plan: Plan, *, connections: bool = True) -> dict[str, Change]:
             if name in plan.ranks:
                 drafts[name] |= plan.ranks[name]._asdict()
             given = carried.get(layer, plan.keep[layer.inputs])
-            full, pointwise = (plan.reading(layer, state)[given] for state in ("full", "pointwise"))  # type: ignore[arg-type]
+            full, pointwise = (plan.reading(layer, state)[given] for state in ("full", "pointwise"))
             if connections and not full.all():
                 drafts[name] |= {"full": ranges(full), "pointwise": ranges(pointwise)}
     for name in sorted(network.norms - readers.keys()) if connections else ():

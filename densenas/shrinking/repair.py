@@ -118,7 +118,7 @@ class _Waiting(Masked):
         stop = self._stops.get((reading.layer, reading.use), -1)
         if stop >= self._wanted:
             self._at, self._reading = stop, reading
-            self._greenlet.parent.switch()  # type: ignore[union-attr]
+            self._greenlet.parent.switch()
 
     def close(self) -> None:
         self._reading = None

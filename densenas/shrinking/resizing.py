@@ -131,9 +131,10 @@ class _Finder(TorchFunctionMode):
         kind = KINDS[op.name]
         if kind == "cat":
             layer = self._joins[key]
+            assert layer.join is not None
             return layer.join.dim, [
                 at for at, own in enumerate(self.plan.states_of(layer)) if own != "cut"
-            ]  # type: ignore[union-attr]
+            ]
         x, dims = args[0], self._changed_dims(op)
         shapes = [kept_shape(self.plan, value) for value in op.outputs]
         if kind in ("reshape", "expand"):

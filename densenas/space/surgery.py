@@ -35,14 +35,14 @@ def narrow(model: nn.Module, changes: Changes) -> None:
                 raise _misfit(path, f"has no tensor '{name}' of that size")
             sliced[id(tensor)] = _sliced(tensor, runs)
         for name, size in change.sizes.items():
-            old = vars(module).get(name)
+            old: Any = vars(module).get(name)
             if not is_size(old) or isinstance(old, int) != isinstance(size, int):
                 raise _misfit(path, f"has no size '{name}'")
-            vars(module)[name] = type(old)(size)  # type: ignore[misc]
+            vars(module)[name] = type(old)(size)
     # By identity, so that tied weights stay tied.
     for module in model.modules():
         for held in (module._parameters, module._buffers):
-            held |= {name: sliced[id(old)] for name, old in held.items() if id(old) in sliced}  # type: ignore[misc]
+            held |= {name: sliced[id(old)] for name, old in held.items() if id(old) in sliced}
 
 
 def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> None:

@@ -36,7 +36,7 @@ class _Fronted(nn.Module):
     front: nn.Sequential
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self.front(input))  # type: ignore[misc]
+        return super().forward(self.front(input))
 
 
 class ThinLinear(_Fronted, nn.Linear): ...
@@ -85,7 +85,7 @@ class Constant(nn.Module):
     def __init__(self, layer: Layer, *, bias: bool) -> None:
         super().__init__()
         self.width, self.sides = len(layer.weight), []
-        self.register_parameter("bias", layer.bias if bias else None)
+        self.bias = layer.bias if bias else None
         if not isinstance(layer, nn.Linear):
             # What each side loses before the stride: the kernel's reach, less the padding.
             padding = layer._reversed_padding_repeated_twice[::-1]

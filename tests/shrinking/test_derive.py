@@ -13,10 +13,10 @@ from densenas.darts.threshold import threshold_states
 from densenas.deploy import latency
 from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking import moments, timings
-from densenas.shrinking.derivation import Shrinker
 from densenas.shrinking.rule import Rule
 from densenas.shrinking.sampling import Sample
 from densenas.shrinking.sensitivity import Surgeon
+from densenas.shrinking.shrinker import Shrinker
 from densenas.space.derived import untrained
 
 from toys import (

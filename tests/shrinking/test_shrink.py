@@ -480,3 +480,14 @@ def test_the_same_seed_gives_the_same_result():
 def test_mistakes_are_named(data, options, message):
     with pytest.raises(DenseNASError, match=message):
         shrink(mlp(6, 16, 2), data, budget="50%", **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_gpu_gives_as_good_a_result_where_the_model_was(home):
+    model, data = Stack(BLOCKS).eval().to(home), pictures(8)
+    on_cpu, on_gpu = (
+        shrink(model, data, budget="60%", device=d, steps=10) for d in ("cpu", "cuda")
+    )
+    assert {p.device.type for found in (on_cpu, on_gpu) for p in found.model.parameters()} == {home}
+    assert on_gpu.fidelity.error < 2 * on_cpu.fidelity.error + 0.01

@@ -1,0 +1,89 @@
+"""`shrink` and `derive`: the library's fronts on a `Shrinker`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from densenas.shrinking.calibration import Data
+from densenas.shrinking.derivation import Derivation
+from densenas.shrinking.rule import Rule
+from densenas.shrinking.shrinker import Shrinker
+from densenas.training.progress import Callback
+from densenas.training.settings import TrainSettings
+
+
+def shrink(
+    model: nn.Module,
+    data: Data,
+    *,
+    budget: str | float,
+    steps: int = 0,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    callbacks: Sequence[Callback] = (),
+    **rule: Any,
+) -> Derivation:
+    """A smaller copy of any trained `model`, of the same class. `model` is left as it is.
+
+    Args:
+        data: a task, or any iterable of unlabelled batches. A dict is passed by keyword. A tuple
+            fills the required arguments of `forward`, and its other items are passed over.
+        budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
+        steps: of training afterwards, on the task's loss or else to match the original.
+        rule: `cost` (`params`, `multi-adds` or `latency`), `runtime`, `input_size`, `moves`,
+            `protect`, `samples` and `repair`, as in a configuration's `derive` group.
+
+    >>> import torch, densenas
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+    >>> small = densenas.shrink(model, torch.randn(8, 64, 4).unbind(), budget="50%")
+    >>> small.cost.params <= small.dense_cost.params / 2, small.fidelity.ruined
+    (True, False)
+    """
+    asked = Rule(budget=str(budget), **rule)
+    steps = TrainSettings(steps=steps).steps  # refused now if bad, and not after the work
+    shrinker = Shrinker(model, data, seed, device, callbacks, keep_class=True)
+    return _warned(shrinker.derive(asked.resolved(None)[0], steps), [])
+
+
+def derive(
+    model: nn.Module,
+    task: Data,
+    *,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    callbacks: Sequence[Callback] = (),
+    **rule: Any,
+) -> Derivation:
+    """A smaller network of plain layers from a searched supernet, or a trained and relaxed model.
+
+    `model` is left as it is. Give `budget="33%"` or `threshold=0.1`. With neither the threshold
+    is 0.1, unless a junction has ten or more sources: then the budget is 50%, with a warning.
+
+    Args:
+        rule: the keys of a configuration's `derive` group, as for `shrink`.
+
+    >>> import densenas
+    >>> from densenas.search_spaces.asdcn import ASDCN
+    >>> supernet = ASDCN(blocks=1, layers=3, channels=8, tail="subpixel")
+    >>> task = densenas.SuperResolution()
+    >>> small = densenas.derive(supernet, task, budget="50%", samples=32)
+    >>> small.cost.params <= small.dense_cost.params / 2
+    True
+    """
+    asked, shrinker = Rule(**rule), Shrinker(model, task, seed, device, callbacks)
+    resolved, notes = asked.resolved(shrinker.wiring)
+    found = shrinker.derive(resolved)
+    if asked != resolved and found.cost == found.dense_cost:
+        notes.append('The default threshold cut nothing. Search first, or give budget="50%".')
+    return _warned(found, notes)
+
+
+def _warned(found: Derivation, notes: list[str]) -> Derivation:
+    if found.fidelity is not None and found.fidelity.ruined:
+        notes.append(str(found.fidelity))
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return found

@@ -1,0 +1,254 @@
+"""From a trained network to a smaller one, by a budget, a threshold or a given genotype."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from densenas.darts.threshold import threshold_states
+from densenas.deploy.latency import Stopwatch, Timing
+from densenas.errors import DenseNASError
+from densenas.graph.copying import copied, require_rebuildable
+from densenas.graph.cost import Cost, count
+from densenas.graph.running import seeded
+from densenas.shrinking.calibration import Calibration, Data, model_inputs
+from densenas.shrinking.derivation import Derivation
+from densenas.shrinking.engine import Engine
+from densenas.shrinking.masking import unrepaired
+from densenas.shrinking.meters import Count, Latency, Meter
+from densenas.shrinking.planning import Choice, Planner
+from densenas.shrinking.recovery import Imitation, recover
+from densenas.shrinking.rule import Rule
+from densenas.shrinking.subject import Subject, Supernet, working_copy
+from densenas.shrinking.summary import pinned, pinned_text, summaries
+from densenas.space.derived import extract, genotype_of, mark
+from densenas.space.genotype import Genotype
+from densenas.space.junction import searched_junctions
+from densenas.space.wiring import Wiring
+from densenas.tasks.base import BaseTask
+from densenas.tasks.distillation import Distillation
+from densenas.training.devices import pick_device
+from densenas.training.progress import Callback, Progress
+
+FRONT_POINTS, SMALLEST_FRONT_SHARE = 10, 0.1
+
+
+class Shrinker:
+    """Derives any number of networks from one model, and measures it only once.
+
+    A supernet gives graph modules of plain layers, unless `keep_class`. Any other model gives
+    copies of its own class.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+        callbacks: Sequence[Callback] = (),
+        *,
+        keep_class: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+            raise DenseNASError(
+                f"Give a torch.nn.Module with parameters, not this {type(model).__name__}."
+            )
+        require_rebuildable(model := getattr(model, "_orig_mod", model))  # under torch.compile
+        self.model, self.data, self.seed = model, data, seed
+        self.device, self.callbacks = pick_device(device), callbacks
+        self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
+        self._engines: dict[tuple[Any, ...], Engine] = {}
+        self._meters: dict[tuple[Any, ...], Meter] = {}
+
+    @cached_property
+    def example(self) -> Any:
+        """The input at which costs are counted: the task's, or else the first sample."""
+        if isinstance(self.data, BaseTask):
+            return self.data.example()
+        engine = next(iter(self._engines.values()), None) or self._engine(Rule())
+        return engine.calibration.few(1)
+
+    @cached_property
+    def dense_cost(self) -> Cost:
+        wiring = self.wiring
+        return count(
+            extract(wiring.module, wiring.dense()) if wiring else copied(self.model), self.example
+        )
+
+    def derive(self, rule: Rule, steps: int = 0) -> Derivation:
+        """`rule` must be resolved. `steps` of training follow."""
+        if rule.threshold is not None:
+            assert self.wiring is not None
+            shares = self.wiring.shares()
+            states = threshold_states(shares, rule.threshold)
+            return self._adopted(self.wiring.genotype(states, shares), rule)
+        self.refuse_impossible(rule)
+        with self._repeatable():
+            planner = self._planner(rule)
+            limit = planner.meter.limit(rule.budget)
+            choice = planner.within(limit) if limit < planner.meter.dense else None
+            if choice is not None and choice.amount > limit:
+                raise _refusal(planner, rule)
+            engine, meter = planner.engine, planner.meter
+            del planner  # its chooser holds a copy of every inverse covariance
+            return self._finished(engine, choice, rule, meter, steps)
+
+    def refuse_impossible(self, rule: Rule) -> None:
+        """Quickly: it measures no statistics."""
+        if rule.budget is not None:
+            with self._repeatable():
+                planner = self._planner(rule)
+                limit = planner.meter.limit(rule.budget)
+                if limit < planner.meter.dense and planner.is_impossible(limit):
+                    raise _refusal(planner, rule)
+
+    def adopt(self, genotype: Genotype, *, repair: bool = True) -> Derivation:
+        """The network of a genotype that no rule made, such as one that was edited by hand."""
+        if self.wiring is not None:
+            return self._adopted(self.wiring.checked(genotype), Rule(repair=repair))
+        model = extract(self.model, _after(genotype, genotype_of(self.model)))
+        cost = count(mark(model, genotype), self.example)
+        return Derivation(model, genotype, cost, self.dense_cost, Rule(repair=False))
+
+    def front(self, rule: Rule) -> Iterator[Derivation]:
+        """About ten sizes, from dense down, with a quick repair. `rule` says what to count."""
+        with self._repeatable():
+            planner = self._planner(rule)
+            engine, meter = planner.engine, planner.meter
+            least = max(planner.least.amount / meter.dense, SMALLEST_FRONT_SHARE)
+            found = [self._finished(engine, None, rule.but(budget="100%"), meter)]
+            for point in range(1, FRONT_POINTS):
+                # Geometric steps: the small end is where quality changes.
+                share = math.ceil(100 * least ** (point / (FRONT_POINTS - 1))) / 100
+                choice = planner.near(share * meter.dense)
+                budget = f"{min(math.ceil(100 * choice.amount / meter.dense), 100)}%"
+                if budget not in [own.rule.budget for own in found]:
+                    found.append(
+                        self._finished(engine, choice, rule.but(budget=budget), meter, quick=True)
+                    )
+        return iter(found)
+
+    def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
+        with self._repeatable():
+            engine = self._engine(rule)
+            assert isinstance(engine.subject, Supernet)
+            plan = engine.subject.plan_of(genotype)
+            return self._finished(engine, Choice(plan, genotype, math.nan), rule)
+
+    def _finished(
+        self,
+        engine: Engine,
+        choice: Choice | None,
+        rule: Rule,
+        meter: Meter | None = None,
+        steps: int = 0,
+        quick: bool = False,
+    ) -> Derivation:
+        plan = choice.plan if choice else engine.dense
+        if choice is not None:
+            genotype = choice.genotype
+            fits = (
+                engine.repaired(plan, quick=quick)
+                if rule.repair and plan != engine.dense
+                else unrepaired(plan)
+            )
+            model = engine.subject.built(plan, genotype, fits)
+        elif self.wiring is not None:
+            genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
+            model = extract(self.wiring.module, genotype)
+        else:
+            genotype = genotype_of(self.model) or Genotype({})
+            model = mark(copied(self.model), genotype)
+        if steps:
+            recover(
+                model,
+                self.recovery_task(rule, steps),
+                steps,
+                self.seed,
+                self.device,
+                self.callbacks,
+                rule.protect,
+            )
+        _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
+        timing = None
+        if isinstance(meter, Latency):
+            timing = Timing(choice.amount if choice else meter.dense, meter.dense)
+        on_tape = count(engine.network.model, engine.subject.inputs).multi_adds
+        scale = count(engine.network.model, self.example).multi_adds / max(on_tape, 1)
+        layers, reasons = (
+            summaries(plan, engine.checker.barred, scale),
+            pinned(plan, engine.checker.barred),
+        )
+        cost = count(copied(model), self.example)
+        return Derivation(
+            model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
+        )
+
+    def recovery_task(self, rule: Rule, steps: int) -> BaseTask:
+        """The task itself if it has a loss of its own, or else to match the original."""
+        if isinstance(self.data, BaseTask) and not isinstance(self.data, Distillation):
+            return self.data
+        return Imitation(self._engine(rule), steps)
+
+    def _engine(self, rule: Rule) -> Engine:
+        key = rule.protect, rule.samples
+        if key not in self._engines:
+            working = working_copy(self.model, self.device)
+            calibration = Calibration(
+                working, model_inputs(working, self.data, self.seed), rule.samples
+            )
+            where = calibration.few(2), self.device, rule.protect
+            subject = Supernet(self.wiring, *where) if self.wiring else Subject(self.model, *where)
+            calibration.model = subject.network.model
+            self._engines[key] = Engine(subject, calibration, self._report)
+        return self._engines[key]
+
+    def _planner(self, rule: Rule) -> Planner:
+        engine = self._engine(rule)
+        return Planner(engine, self._meter(engine, rule), rule.moves)
+
+    def _meter(self, engine: Engine, rule: Rule) -> Meter:
+        key = engine, rule.cost, rule.runtime, rule.input_size
+        if key not in self._meters and rule.cost == "latency":
+            wiring = self.wiring
+            dense = working_copy(
+                extract(wiring.module, wiring.dense()) if wiring else self.model, self.device
+            )
+            watch = Stopwatch(dense, self.example, rule.runtime, rule.input_size)
+            self._meters[key] = Latency(engine.subject, watch)
+        elif key not in self._meters:
+            self._meters[key] = Count(
+                engine.subject, self.example, rule.measure, self.dense_cost[rule.measure]
+            )
+        return self._meters[key]
+
+    def _report(self, stage: str, step: int, steps: int) -> None:
+        for callback in self.callbacks:
+            callback(Progress(stage, step, steps))
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), seeded(self.seed, self.device):
+            yield
+
+
+def _refusal(planner: Planner, rule: Rule) -> DenseNASError:
+    least = planner.least
+    lines = [f"No network meets the {rule}. The smallest possible budget "]
+    lines[0] += f"{planner.meter.describe(least.amount)}."
+    reasons = pinned_text(pinned(least.plan, planner.engine.checker.barred))
+    return DenseNASError(
+        "\n".join(lines + ["These must keep their width:"] * bool(reasons) + reasons)
+    )
+
+
+def _after(genotype: Genotype, done: Genotype | None) -> Genotype:
+    """`genotype` without the steps that the model has been through."""
+    base = genotype.base
+    return replace(genotype, base=None if base is None or base == done else _after(base, done))
