@@ -128,7 +128,7 @@ class DataSettings(Degradation):
 
 
 class LossSettings(Settings):
-    """The loss (1 − β)·L1 + β·L∞, with L∞ taken for each image and averaged.
+    """The loss (1 − β)·L1 + β·L∞ + fourier·F, with L∞ taken for each image and averaged.
 
     >>> LossSettings(beta=0.002).beta
     0.002
@@ -136,6 +136,9 @@ class LossSettings(Settings):
 
     beta: float = Field(default=0.0, ge=0, le=1)
     """The weight of L∞. The CRDN paper tries 0.002 to 0.01."""
+
+    fourier: float = Field(default=0.0, ge=0, le=100)
+    """The weight of F, the L1 of the error's orthonormal Fourier transform. Try 3."""
 
 
 def _listed(value: Any) -> Any:

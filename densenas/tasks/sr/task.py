@@ -63,7 +63,8 @@ class SuperResolution(BaseTask):
             raise DenseNASError(f"The scale must be from 2 to 8, not {scale}.")
         self.scale = scale
         self.data = data = data or DataSettings()
-        self.beta = (loss or LossSettings()).beta
+        loss = loss or LossSettings()
+        self.beta, self.fourier = loss.beta, loss.fourier
         side = data.patch if data.patch_of == "small" else max(data.patch // scale, 1)
         reduction, cache = self._reduction(), Cache(data.cache, progress)
         self._images = images = Dataset(data, reduction, side, cache)
@@ -111,6 +112,12 @@ class SuperResolution(BaseTask):
                 f"The model makes {tuple(output.shape)} of {tuple(batch[0].shape)},"
                 f" but ×{self.scale} is {tuple(target.shape)}. Check the model and the scale."
             )
+        if not self.fourier:
+            return self._pixel_loss(output, target)
+        spectrum = torch.view_as_real(torch.fft.rfft2((output - target).float(), norm="ortho"))
+        return self._pixel_loss(output, target) + self.fourier * spectrum.abs().mean()
+
+    def _pixel_loss(self, output: Tensor, target: Tensor) -> Tensor:
         if not self.beta:
             return functional.l1_loss(output, target)
         error = (output - target).abs()

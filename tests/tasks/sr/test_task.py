@@ -182,3 +182,12 @@ def test_absurd_settings_are_refused(values):
 def test_settings_import_nothing_heavy():
     code = "import sys, densenas.tasks.sr.settings; print({'torch', 'pyvips'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_fourier_loss_is_the_l1_of_the_errors_spectrum():
+    output, target = torch.rand(2, 2, 3, 8, 8)
+    error = (output - target).numpy()
+    spectrum = np.fft.fft2(error)[..., :5] / 8
+    expected = np.abs(error).mean() + 3 * np.abs([spectrum.real, spectrum.imag]).mean()
+    loss = SuperResolution(loss=LossSettings(fourier=3)).loss(output, (None, target))
+    assert float(loss) == pytest.approx(expected, rel=1e-5)
