@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from densenas import Junction
@@ -66,6 +68,7 @@ class GatedNet(nn.Module):
     Args:
         channels: the width of the residual stream.
         growth: the width of a gated layer.
+        gain: the stream's scale. Detail is faint, and at 1 the gates start almost constant.
         tail_channels: the width of the `attention` tail.
     """
 
@@ -78,17 +81,19 @@ class GatedNet(nn.Module):
         layers: Depth = 3,
         channels: Width = 32,
         growth: Width = 48,
+        gain: Annotated[float, Field(gt=0, le=64)] = 4.0,
         tail: Tail = "subpixel",
         tail_channels: Width = 24,
     ) -> None:
         super().__init__()
         self.hyperparameters = arguments(locals())
+        self.gain = gain
         self.head = Head(channels, centre_input=True)
         self.blocks = nn.ModuleList(GatedBlock(channels, growth, layers) for _ in range(blocks))
         self.tail = Reconstruction(channels, scale, tail, tail_channels, zero_start=True)
 
     def forward(self, image: Tensor) -> Tensor:
-        x = self.head(image)
+        x = self.head(image) * self.gain
         for block in self.blocks:
             x = block(x)
-        return self.tail(x, image)
+        return self.tail(x * (1 / self.gain), image)
