@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from densenas.errors import DenseNASError, first_line
-from densenas.graph.nested import floating_tensors, map_tensors, tensors
+from densenas.graph.nested import floating_tensors, leaves, map_tensors, tensors
 from densenas.graph.running import Layout, NamedInputs, call, placed_like, quiet_trial
 from densenas.graph.tape import results_of
 from densenas.tasks import loaders
@@ -83,11 +84,11 @@ class Calibration:
         return batches
 
     def divided(self, batches: Iterable[Any], most: int) -> list[Any]:
-        """Into batches of at most `most` samples, if they can be."""
+        """Into batches of at most `most` samples, and of as many as fit, if they can be."""
         if not self.divisible:
             return list(batches)
         parts = []
-        for batch in batches:
+        for batch in _joined(batches, most):
             ends = (
                 np.linspace(0, size := batch_size(batch), math.ceil(size / most) + 1)
                 .astype(int)
@@ -150,6 +151,25 @@ class Calibration:
             pairs = [(x, two[path][:1]) for path, x in one.items() if x.ndim]
             return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
         return False
+
+
+def _joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
+    """Small batches of one shape run quicker together."""
+    groups: dict[object, list[Any]] = defaultdict(list)
+    for number, batch in enumerate(batches):
+        size, own = batch_size(batch), leaves(batch)
+        by_sample = all(isinstance(x, Tensor) and x.shape[:1] == (size,) for x in own.values())
+        groups[tuple((path, x.shape) for path, x in own.items()) if by_sample else number].append(
+            batch
+        )
+    for group in groups.values():
+        count = max(1, most // batch_size(group[0]))
+        for first, *others in (group[at : at + count] for at in range(0, len(group), count)):
+            columns = zip(*(tensors(own).values() for own in (first, *others)), strict=True)
+            joined = {
+                id(column[0]): torch.cat(column) if others else column[0] for column in columns
+            }
+            yield map_tensors(lambda x, joined=joined: joined[id(x)], first)  # type: ignore[misc]
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:
