@@ -1,11 +1,11 @@
 """`shrink` on published networks, beside Torch-Pruning.
 
 pip install timm transformers torch-pruning
-python benchmarks/shrinking.py table [--steps N] [resnet18:70 ...]
-python benchmarks/shrinking.py latency [resnet18:67 ...]
-python benchmarks/shrinking.py effort
+python benchmarks/shrinking.py [--steps N] [resnet18:70,67t ...]
 
-See published.py for the data.
+A case is a network and its budgets in percent: of multiply-adds or, with a `t`, of time in ONNX
+Runtime. Use an idle machine, and one network a process for the peak of memory. published.py
+describes the data.
 """
 
 import argparse
@@ -15,24 +15,25 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import onnxruntime
 import torch
 from torch import nn
 
-import densenas
-from densenas.graph.nested import tensors
+from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
-from densenas.shrinking.derivation import Shrinker
+from densenas.shrinking.shrinker import Shrinker
 from densenas.shrinking.recovery import recover
 from densenas.shrinking.rule import Rule
 from densenas.tasks.base import take_samples
 
 from published import NETWORKS, Published
 
-TABLE = "densenet121:70,50 distilbert:33 imdn:50 resnet18:70 resnet50:58 deit-tiny:70"
-LATENCY = "densenet121:67 resnet18:67 imdn:67 distilbert:40"
+CASES = (
+    "densenet121:70,50,67t distilbert:33,40t imdn:50,67t resnet18:70,67t resnet50:58 deit-tiny:70"
+)
 
 
 def speed_up(small: nn.Module, dense: nn.Module, example: Any, runtime: str = "onnx") -> float:
@@ -70,123 +71,99 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def example_of(name: str, network: Published) -> Any:
-    return (
-        torch.rand(1, 3, 128, 128) if name == "imdn" else take_samples(network.batches[0], slice(1))
-    )
-
-
-def peer(
-    network: Published, share: float, round_to: int | None = None
-) -> tuple[str, nn.Module | None]:
+def peer(network: Published, share: float, round_to: int | None = None) -> tuple[str, Any]:
     from torch_pruning_peer import best
 
     try:
         return best(network, share, round_to)
     except Exception as error:
-        return f"fails: {type(error).__name__}", None
+        return f"fails with {type(error).__name__}", None
 
 
-def table(name: str, shares: list[int], options: argparse.Namespace) -> None:
-    network = NETWORKS[name]()
-    shrinker = Shrinker(network.model, network.batches, device=options.device, keep_class=True)
-    example = example_of(name, network)
-    print(f"{name}: dense {network.score(network.model):.2f}")
-    for share in shares:
-        rule = Rule(budget=f"{share}%", cost="multi-adds")
-        entrants = {"densenas": shrinker.derive(rule).model} if "densenas" in options.tools else {}
-        if "torch-pruning" in options.tools:
-            criterion, model = peer(network, share / 100)
+class Case:
+    """One network, measured once for all its budgets."""
+
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self.network, self.options = NETWORKS[name](), options
+        self.model = self.network.model.to(options.device)
+        self.shrinker = Shrinker(
+            self.model, self.network.batches, device=options.device, keep_class=True
+        )
+        first = take_samples(self.network.batches[0], slice(1))
+        self.example = self.shrinker.example = torch.rand(1, 3, 96, 96) if name == "imdn" else first
+        self.is_measured = False
+        print(f"{name}: dense {self.network.score(self.model):.2f}")
+
+    def share(self, percent: int) -> None:
+        rule = Rule(budget=f"{percent}%", cost="multi-adds")
+        started = time.perf_counter()
+        entrants = {"densenas": self.shrinker.derive(rule).model}
+        if not self.is_measured:
+            self.report_effort(time.perf_counter() - started)
+        if self.options.peer:
+            criterion, model = peer(self.network, percent / 100)
             entrants[f"Torch-Pruning ({criterion})"] = model
+        task = self.options.steps and self.shrinker.recovery_task(rule, self.options.steps)
         for tool, model in entrants.items():
-            line = f"  {share}% {tool}"
-            if model is not None:
-                line += f": {network.score(model):.2f}"
-                for runtime in options.runtimes:
-                    line += (
-                        f", {speed_up(model, network.model, example, runtime):.2f}× in {runtime}"
-                    )
-            if model is not None and options.steps:
-                task = shrinker.recovery_task(rule, options.steps)
-                took = seconds(lambda: recover(model, task, options.steps, 0, shrinker.device, ()))  # noqa: B023
-                line += f"; {network.score(model):.2f} after {options.steps} steps in {took:.0f} s"
+            line = f"  {percent}% {tool}: {self.network.score(model):.2f}" if model else f"  {tool}"
+            for runtime in self.options.runtimes if tool == "densenas" else ():
+                line += f", {speed_up(model, self.model, self.example, runtime):.2f}× in {runtime}"
+            if model and task:
+                took = seconds(
+                    partial(recover, model, task, self.options.steps, 0, self.shrinker.device)
+                )
+                line += f"; {self.network.score(model):.2f} after {self.options.steps} steps, {took:.0f} s"
             print(line)
 
-
-def latency(name: str, shares: list[int], options: argparse.Namespace) -> None:
-    """The other two get the share of multiply-adds at which they measure as fast."""
-    network = NETWORKS[name]()
-    shrinker = Shrinker(network.model, network.batches, device="cpu", keep_class=True)
-    shrinker.example = example = example_of(name, network)
-    makers = {
-        "multi-adds": lambda share: (
-            shrinker.derive(Rule(budget=share, cost="multi-adds", repair=False)).model
-        ),
-        "torch-pruning": lambda share: peer(network, share, round_to=16)[1],
-    }
-    print(f"{name}: dense {network.score(network.model):.2f}")
-    for percent in shares:
-        found = shrinker.derive(Rule(budget=f"{percent}%", cost="latency", runtime="onnx"))
-        aim = speed_up(found.model, network.model, example)
-        share = found.cost.multi_adds / found.dense_cost.multi_adds
-        print(f"  latency {percent}%: {network.score(found.model):.2f}, {aim:.2f}×, at {share:.0%}")
-        for tool, make in makers.items():
-            if tool not in options.tools:
-                continue
-            own = share
-            for tries_left in (2, 1, 0):
-                model = make(own := round(own, 2))
-                speed = speed_up(model, network.model, example) if model else aim
-                if abs(speed / aim - 1) < 0.04 or not tries_left:
-                    break
-                own *= (speed / aim) ** 1.5
-            if tool == "multi-adds":
-                model = shrinker.derive(Rule(budget=own, cost="multi-adds")).model
-            print(
-                f"  {tool}: "
-                + (f"{network.score(model):.2f}, {speed:.2f}×, at {own:.0%}" if model else "fails")
-            )
-
-
-def effort(name: str, shares: list[int], options: argparse.Namespace) -> None:
-    """The time of `shrink`, in plain forward passes over its samples."""
-    network = NETWORKS[name]()
-    model, batches = network.model.to(options.device), network.batches[:32]
-    del network
-
     @torch.no_grad()
-    def forward(some: list[Any]) -> None:
-        for batch in some:
-            batch = batch if isinstance(batch, dict) else batch.contiguous()
-            next(iter(tensors(call(model, placed_like(model, batch))).values())).cpu()
+    def report_effort(self, took: float) -> None:
+        """In plain forward passes over the 512 samples, of which a quarter are timed."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
-    forward(batches[:2])
-    one = seconds(lambda: forward(batches))
-    took = seconds(
-        lambda: densenas.shrink(
-            model, batches, budget=f"{shares[0]}%", cost="multi-adds", device=options.device
-        )
-    )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"{name}: {took:.0f} s, or {took / one:.1f} passes of {one:.1f} s; peak {peak:.1f} GB")
+        def forward(batch: Any) -> None:
+            tensors(call(self.model, placed_like(self.model, batch))).popitem()[1].cpu()
+
+        plain = [map_tensors(torch.Tensor.contiguous, own) for own in self.network.batches[:8]]
+        one = 4 * sum(seconds(partial(forward, batch)) for batch in plain)
+        print(f"  shrinking took {took:.0f} s, or {took / one:.1f} passes; peak {peak:.1f} GB")
+        self.is_measured = True
+
+    def latency(self, percent: int) -> None:
+        """The others get the share of multiply-adds at which they measure as fast."""
+        found = self.shrinker.derive(Rule(budget=f"{percent}%", cost="latency", runtime="onnx"))
+        aim, score = speed_up(found.model, self.model, self.example), self.network.score
+        share = found.cost.multi_adds / found.dense_cost.multi_adds
+        print(f"  latency {percent}%: {score(found.model):.2f}, {aim:.2f}×, at {share:.0%}")
+        makers = {
+            "multi-adds": lambda own: (
+                self.shrinker.derive(Rule(budget=own, cost="multi-adds")).model
+            ),
+            "Torch-Pruning": lambda own: peer(self.network, own, round_to=16)[1],
+        }
+        for tool, make in makers.items() if self.options.peer else ():
+            own = round(share, 2)
+            for _ in range(self.options.tries):
+                if (model := make(own)) is None:
+                    print(f"  {tool} fails")
+                    break
+                speed = speed_up(model, self.model, self.example)
+                print(f"  {tool}: {score(model):.2f}, {speed:.2f}×, at {own:.0%}")
+                if abs(speed / aim - 1) < 0.04:
+                    break
+                own = round(own * (speed / aim) ** 1.3, 2)
 
 
 if __name__ == "__main__":
-    parts = {
-        "table": (table, TABLE),
-        "latency": (latency, LATENCY),
-        "effort": (effort, "densenet121:70"),
-    }
     parser = argparse.ArgumentParser()
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("cases", nargs="*", help="network:percent[,percent]")
+    parser.add_argument("cases", nargs="*", default=CASES.split())
     parser.add_argument("--steps", type=int, default=0, help="of equal recovery for both tools")
-    parser.add_argument("--tools", default="densenas,multi-adds,torch-pruning")
+    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--tries", type=int, default=2, help="to match the latency budget's speed")
     parser.add_argument("--runtimes", nargs="*", default=["onnx", "torch"])
     parser.add_argument("--device", default="cpu")
-    options = parser.parse_intermixed_args()
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    part, usual = parts[options.part]
-    for case in options.cases or usual.split():
-        name, _, shares = case.partition(":")
-        part(name, [int(share) for share in shares.split(",")], options)
+    for name, _, budgets in (case.partition(":") for case in options.cases):
+        case = Case(name, options)
+        for budget in budgets.split(","):
+            (case.latency if budget.endswith("t") else case.share)(int(budget.removesuffix("t")))

@@ -69,8 +69,9 @@ def pruned(
         loss.backward()
     limit = share * count(model, example).multi_adds
     for _ in range(STEPS):
-        if count(model, example).multi_adds > limit:
-            pruner.step()
+        pruner.step()
+        if count(model, example).multi_adds <= limit:
+            break
     model.zero_grad()
     torch.optim.swa_utils.update_bn(network.batches[:NORM_BATCHES], model)
     return model.eval()
