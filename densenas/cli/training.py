@@ -15,7 +15,7 @@ Tests = Annotated[
     list[Path] | None,
     Option("--test", metavar="DIR", help="Also score finished networks here. Repeatable."),
 ]
-_CROPS = "Show your validation images in the report, or no images. Default: test images alone."
+_CROPS = "Show your images in the report, or no images. Default: embedded photographs alone."
 Crops = Annotated[bool | None, Option("--crops/--no-crops", help=_CROPS, show_default=False)]
 
 

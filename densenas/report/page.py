@@ -52,10 +52,10 @@ def page(
     if model and crops is not False:
         is_shown = crops or not contents.plugin.shows_private_samples()
         task = contents.run.task if contents.run and is_shown else None
-        if contents.run and not (is_shown or tests):
+        if (contents.run and not is_shown) or (tests and not crops):
             contents.left_out.append("Left out: crops of your images. For them, add --crops.")
         with contents.leaving_out("the task's panels, which could not be drawn", DenseNASError):
-            panels = contents.plugin.panels(model.network, task, tests)
+            panels = contents.plugin.panels(model.network, task, tests if crops else ())
     for panel in panels:
         files |= {p.file: p.content for row in panel.rows.values() for p in row} | dict(panel.files)
     html = _template().render(

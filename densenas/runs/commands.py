@@ -52,6 +52,7 @@ def checked_run(path: Path | None, given: Overrides, session: Session) -> Run:
 
 def search(run: Run) -> Summary:
     searched, rule = training.search(run), run.rule
+    run.refuse_changed_code(run.finished(DerivationResult, rule.name), run.task)
     summary = Summary(run.path, derivation.derive(run, rule, current=True), searched)
     derivation.draw(run, summary.derived)
     if rule.budget is not None and run.config.derive.budget is None:
@@ -97,6 +98,8 @@ def derive(path: Path | None, given: Overrides, session: Session, front: bool) -
         if front:
             return derivation.front(run, rule)
         was_derived = run.finished(DerivationResult, rule.name)
+        if was_derived and was_derived.metrics:
+            run.refuse_changed_code(was_derived, run.task)
         derived = derivation.derive(run, rule)
         derivation.draw(run, derived)
         summary = Summary(run.path, derived, run.finished(TrainingResult, "search"))

@@ -1,5 +1,6 @@
 """A derived network in one `.safetensors` file, and the names by which one is found."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -26,6 +27,13 @@ from densenas.training.tensor_files import read_tensors, write_tensors
 
 _SOMEWHERE = "<folder>/"
 """Stands for the folder of a file that an option of the space names by an absolute path."""
+_INNER_FOLDER = re.compile(
+    r"""(?: (?<=file://) | (?<=file:)(?!//) | (?<=[=,;|\s"'(\[]) )  # what a path may follow
+        (?: /?[A-Za-z]:[\\/] | / )                                 # its root
+        (?: [^\s=,;|"'\\/] [^=,;|"'\\/]* (?<!\s) [\\/] )+          # its folders""",
+    re.VERBOSE,
+)
+_INNER_FILE = re.compile(rf"""{_SOMEWHERE}[^\s,;|"')\]]*""")
 
 
 class _Metadata(Settings):
@@ -224,7 +232,9 @@ def _located(blueprint: Blueprint | None, space: str | None, path: Path) -> Blue
 def _without_folders(options: Any) -> Any:
     def hide(value: str | PurePath) -> str | PurePath:
         path = PureWindowsPath(value)  # which also reads POSIX paths
-        return f"{_SOMEWHERE}{path.name}" if path.root and path.name else value
+        if path.root and path.name:
+            return f"{_SOMEWHERE}{path.name}"
+        return _INNER_FOLDER.sub(_SOMEWHERE, value) if isinstance(value, str) else value
 
     return tree_map_only((str, PurePath), hide, options)
 
@@ -233,10 +243,11 @@ def _with_folders(options: dict[str, Any], model: Path) -> dict[str, Any]:
     """A model's run knows where its files are. Elsewhere they must lie beside it, or here."""
 
     def find(value: str) -> str:
+        if not value.startswith(_SOMEWHERE):
+            return _INNER_FILE.sub(lambda inner: find(inner[0]), value)
         name = PureWindowsPath(value).name
         places = [place / name for place in (model.absolute().parent, Path.cwd())]
-        found = next(filter(Path.exists, places), name)
-        return str(found) if value.startswith(_SOMEWHERE) else value
+        return str(next(filter(Path.exists, places), name))
 
     run = model.absolute().parent.parent
     settings = folder.stored(run) if _SOMEWHERE in str(options) and folder.is_run(run) else {}

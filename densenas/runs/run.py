@@ -1,6 +1,7 @@
 """A run: the networks and the task that a configuration describes, and the folder for its work."""
 
 import copy
+import math
 import platform
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.files import remove_partial_files, write_text
 from densenas.graph.running import mode, quiet_trial, seeded
-from densenas.runs import folder
+from densenas.runs import folder, user_code
 from densenas.runs.blueprint import Blueprint
 from densenas.runs.config import Config, as_yaml
 from densenas.runs.model_file import ModelFile
@@ -36,6 +37,7 @@ from densenas.stored import write_json
 from densenas.tasks.base import BaseTask, validate
 from densenas.tasks.value_range import UNIT
 from densenas.training.devices import pick_device
+from densenas.training.resuming import Scorer, repeats
 
 Result = TypeVar("Result", TrainingResult, DerivationResult)
 
@@ -235,6 +237,24 @@ class Run:
         result = kind.find(self.path / stage)
         is_lost = result and result.model and not (self.path / result.model).exists()
         return None if is_lost else result
+
+    def refuse_changed_code(self, result: Result | None, task: BaseTask) -> None:
+        """The user's code may have changed since `result`, so its model is scored again."""
+        space = self.config.space["name"]
+        is_own = user_code.is_code(space) or user_code.is_code(self.config.task)
+        if not (is_own and result and result.model and result.metrics):
+            return
+        network = ModelFile.open(self.path / result.model, space).network.to(self.device)
+        scorer = Scorer(network, task, self.device)
+        key = "loss" if "loss" in result.metrics else task.metric
+        stored = result.metrics.get(key, math.inf)
+        # The tolerance allows for another device.
+        if not repeats(stored, lambda: scorer.metrics()[key], 2e-3):
+            raise DenseNASError(
+                f"The code of the network or the task has changed: {self.path / result.model} had "
+                f"a validation {key} of {stored:.5g}, and now has {scorer.metrics()[key]:.5g}.\n"
+                "Use another --run, or go back to the run's own code."
+            )
 
     def point_to(self, model: str | None) -> None:
         """Makes `model` the one that the folder stands for. Later edits of genotypes then count."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from densenas.darts.search import Search
 from densenas.darts.threshold import DEFAULT_THRESHOLD
+from densenas.digests import text_digest
 from densenas.errors import DenseNASError, Diverged
 from densenas.files import write_text
 from densenas.runs import folder, workers
@@ -50,6 +51,7 @@ def retrain(
     """With `current`, a model that is made now becomes the run's."""
     stage = _stage(run, derived)
     if finished := run.finished(TrainingResult, stage):
+        run.refuse_changed_code(finished, run.retraining_task)
         return finished
     trained_on = set(run.task.trained_on)
     if not run.config.retrain.from_scratch:
@@ -57,7 +59,9 @@ def retrain(
         if seen := sorted(name for key, name in run.task.validated_on.items() if key in trained_on):
             who = "model" if run.config.model else "search"
             run.session.note(f"Validation scores too high: the {who} saw {listed(seen)}.")
-    make_loop, file = partial(_retraining_loop, derived), f"{stage}.safetensors"
+    # Each model of a chain of `--model` runs gets batches of its own.
+    seed = int(text_digest([run.config.seed, run.start.digest])[:8], 16) if run.start else None
+    make_loop, file = partial(_retraining_loop, derived, seed), f"{stage}.safetensors"
     network, result = _train(run, make_loop, stage, file, callbacks)
     model = ModelFile(network, derived.genotype, run.blueprint, trained_on)
     model.save(run.path / file)
@@ -73,7 +77,7 @@ def _search_loop(run: Run) -> Loop:
     return Search(run.supernet(), run.task, config.search, config.seed, run.device, threshold)
 
 
-def _retraining_loop(derived: DerivationResult, run: Run) -> Loop:
+def _retraining_loop(derived: DerivationResult, model_seed: int | None, run: Run) -> Loop:
     config, blueprint = run.config, run.blueprint
     build = blueprint.fresh_start_of if config.retrain.from_scratch else blueprint.start_of
     network = untrained(build(derived.genotype, config.seed + SCRATCH_SEED), derived.genotype)
@@ -84,7 +88,11 @@ def _retraining_loop(derived: DerivationResult, run: Run) -> Loop:
         if new := sorted({key.rpartition(".")[0] for key in own.keys() - fitting.keys()}):
             where = worded(blueprint.task_options)
             run.session.note(f"New at {where}, and so untrained: {listed(new)}.")
-    return Retraining(network, run.retraining_task, config.retrain, config.seed, run.device)
+    if model_seed is None:
+        return Retraining(network, run.retraining_task, config.retrain, config.seed, run.device)
+    loop = Retraining(network, run.retraining_task, config.retrain, None, run.device)
+    loop.seed = model_seed  # A checkpoint's own prevails, which in format 1 is `config.seed`.
+    return loop
 
 
 def _train(

@@ -72,6 +72,10 @@ class BaseTask(ABC):
     def fingerprint(self) -> str:
         """Identifies the data by its content, wherever it is kept."""
 
+    def input_moments(self) -> list[list[float]]:
+        """Each input's mean and deviation, if `fingerprint` may miss inputs that are random."""
+        return []
+
     def batches_for(
         self, device: torch.device, part: Part, seed: int, start: int = 0
     ) -> Iterator[Batch]:

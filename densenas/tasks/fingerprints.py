@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from densenas.graph.nested import leaves
+from densenas.graph.nested import leaves, tensors
 from densenas.tasks import loaders
 from densenas.tasks.base import Batch, batch_size, items
 
@@ -40,6 +40,23 @@ def fingerprint(sources: Iterable[Iterable[Batch]], keys: Collection[Any]) -> st
         for batch in islice(every, None if length else STREAM_BATCHES):
             whole.update(_digest([items(batch)[key] for key in steady]))
     return f"{first.hexdigest()[:16]}-{whole.hexdigest()[:16]}"
+
+
+def moments(inputs: Iterable[tuple[Any, ...]], axis: int) -> list[list[float]]:
+    """The mean and deviation of each floating tensor, over the first samples of `inputs`."""
+    sums: dict[Any, Tensor] = {}
+    samples = 0
+    for batch in inputs:
+        for path, tensor in tensors(tuple(batch)).items():
+            if tensor.is_floating_point() and tensor.numel():
+                x = tensor.detach().cpu().to_dense().as_subclass(Tensor).double()
+                powers = torch.stack([x.nan_to_num(0, 0, 0).pow(n).sum() for n in range(3)])
+                sums[path] = sums.get(path, 0) + powers
+        samples += max(1, batch_size(batch, axis))
+        if samples >= TRIAL_SAMPLES:
+            break
+    means = [(total[1:] / total[0]).tolist() for total in sums.values()]
+    return [[mean, max(0, square - mean**2) ** 0.5] for mean, square in means]
 
 
 def _unsteady_items(loader: Iterable[Batch]) -> set[Any]:

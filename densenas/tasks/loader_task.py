@@ -13,7 +13,7 @@ from densenas.graph.nested import map_tensors
 from densenas.graph.running import NamedInputs, devices_of, placed_for_loss
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, Batch, Part, batch_size, items, take_samples
-from densenas.tasks.fingerprints import fingerprint
+from densenas.tasks.fingerprints import fingerprint, moments
 from densenas.tasks.validation import Accumulator, Pooled, Result, as_number
 
 Keys = int | str | Sequence[int | str]
@@ -139,6 +139,11 @@ class Task(BaseTask):
         sources = [each for each in (self._train, self._val, self._alpha) if each is not None]
         sample = next(self.validation_batches())
         return fingerprint(sources, [_key(sample, key) for key in self._inputs + self._targets])
+
+    def input_moments(self) -> list[list[float]]:
+        if isinstance(self._train, Sequence):
+            return []
+        return moments(map(self.inputs, self.batches("all", 0)), self.batch_axis)
 
 
 def _fresh(metric: Any, device: torch.device | None) -> Accumulator:

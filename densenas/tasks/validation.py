@@ -76,7 +76,7 @@ class Pooled:
     def _score_held(self, *, is_part: bool) -> None:
         scores, held, axis = {}, self._held, self._axis
         for name, function in self._functions.items():
-            scores[name] = _over_all(function, held, axis)
+            scores[name] = _over_all(function, held, axis, is_loss=self._means)
             if self._means and len(held) > 1:
                 # A mean lies among its parts. A contrastive loss or a sum grows with the batch.
                 each = [_by_batch(function, [result], axis) for result in held]
@@ -99,7 +99,9 @@ def as_number(value: Any) -> float:
         raise DenseNASError(f"A loss or a metric must give one number, not {what}.") from None
 
 
-def _over_all(function: Callable[..., Any], results: Sequence[Result], axis: int | None) -> float:
+def _over_all(
+    function: Callable[..., Any], results: Sequence[Result], axis: int | None, *, is_loss: bool
+) -> float:
     """`function` of the joined batches, or else its mean over them."""
 
     def score(part: Sequence[Result], axis: int, ragged: Sequence[Result] = ()) -> float | None:
@@ -116,10 +118,12 @@ def _over_all(function: Callable[..., Any], results: Sequence[Result], axis: int
     if len(results) == 1:
         return _by_batch(function, results, axis)
     # Along the samples' axis, the order of the batches makes no difference. It does along time,
-    # and where targets hold indices into their own batch.
+    # and where a loss's targets hold indices into their own batch. A metric may break ties by
+    # order, so on a known axis it is not put to that test.
+    is_trusted = axis is not None and not is_loss
     for along in (0, 1) if axis is None else (axis,):
         whole = score(results, along)
-        if whole is not None and _close(whole, score(results[::-1], along), 1e-3):
+        if whole is not None and (is_trusted or _close(whole, score(results[::-1], along), 1e-3)):
             return whole
         if _is_ragged(results):
             break
@@ -129,7 +133,9 @@ def _over_all(function: Callable[..., Any], results: Sequence[Result], axis: int
         for result in results[:8]
     ):
         whole = score(results, axis or 0, results)
-        if whole is not None and _close(whole, score(results[::-1], axis or 0, results), 1e-3):
+        if whole is not None and (
+            is_trusted or _close(whole, score(results[::-1], axis or 0, results), 1e-3)
+        ):
             return whole
     return _by_batch(function, results, axis)
 

@@ -171,6 +171,7 @@ class Loop:
         return {
             "settings": self.choices(),
             "subject": [self._fingerprint, [weight.numel() for weight in self.model.parameters()]],
+            "moments": self._moments,
             "structure": structure(self.model),
             "start": self._start,
             "skipped": self._skipped,
@@ -195,6 +196,10 @@ class Loop:
     @cached_property
     def _fingerprint(self) -> str:
         return self.task.fingerprint()
+
+    @cached_property
+    def _moments(self) -> list[list[float]]:
+        return self.task.input_moments()
 
     def _resume(self, state: dict[str, Any]) -> None:
         """Takes `state` over, or raises with the model as it was."""
@@ -264,8 +269,9 @@ class Loop:
             metrics = self._scorer.metrics()
         except Diverged:
             raise self._diverged("The model's output stopped being finite") from None
-        if math.isnan(metrics[self.task.metric]):
-            raise self._diverged(f"The validation {self.task.metric} became nan", validating=True)
+        for name in (self.task.metric, "loss"):  # an accuracy stays finite on NaN outputs
+            if math.isnan(metrics.get(name, 0)):
+                raise self._diverged(f"The validation {name} became nan", validating=True)
         self.history.append({"step": self.step, "loss": loss, "metrics": metrics})
         self.validated(self.history[-1])
         self._keep_if_best(metrics)

@@ -74,7 +74,14 @@ def other_setup(stored: State, ours: State, defaults: Mapping[str, Any]) -> str 
         return f"is of another network, with {difference}"
     if stored["subject"][1] != ours["subject"][1]:
         return "is of another network"
-    return None if same_data(stored["subject"][0], ours["subject"][0]) else "is of other data"
+    if not same_data(stored["subject"][0], ours["subject"][0]):
+        return "is of other data"
+    for then, now in zip(stored.get("moments", ()), ours["moments"], strict=False):
+        low, high = sorted((then[1], now[1]))
+        if abs(then[0] - now[0]) > high or high > 2 * low:  # more than augmentation explains
+            was, found = (f"{mean:.3g} ± {deviation:.3g}" for mean, deviation in (then, now))
+            return f"is of other data, with inputs of {was}, not {found}"
+    return None
 
 
 def other_work(stored: State, best: State, began: Summary, scorer: Scorer) -> str | None:
@@ -93,7 +100,7 @@ def other_work(stored: State, best: State, began: Summary, scorer: Scorer) -> st
             with scorer.master.narrowed():
                 is_foreign &= bool(differing(ours, summary(model)))
         tolerance = 1e-4 if best.get("device") == scorer.device.type else 2e-2
-        if "loss" in best and not _repeats(best["loss"], scorer.telling_loss, tolerance):
+        if "loss" in best and not repeats(best["loss"], scorer.telling_loss, tolerance):
             return (
                 f"is of another network, loss or teacher: its weights had a loss of "
                 f"{best['loss']:.5g}, and now have {scorer.telling_loss():.5g}"
@@ -115,7 +122,7 @@ def _first_difference(stored: Mapping[str, Any], ours: Mapping[str, Any]) -> str
     return None
 
 
-def _repeats(stored: float, measure: Callable[[], float], tolerance: float) -> bool:
+def repeats(stored: float, measure: Callable[[], float], tolerance: float) -> bool:
     """Whether `measure` gives `stored`, as nearly as it repeats itself on random data."""
     found: list[float] = []
     for _ in range(RESCORINGS):

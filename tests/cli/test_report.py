@@ -71,7 +71,7 @@ def test_test_images_are_scored_and_cropped(densenas, run, no_charts):
     flat[144:216, 72:144] = np.random.default_rng(0).integers(0, 256, (72, 72, 3))
     Path("secret/tests").mkdir(parents=True)
     Image.fromarray(flat).save("secret/tests/one.png")
-    made = densenas("report", "--data", Path("secret/tests").absolute(), "--json").json
+    made = densenas("report", "--data", Path("secret/tests").absolute(), "--crops", "--json").json
     psnr = densenas("evaluate", "--data", "secret/tests", "--json").json["psnr"]
     assert f"On tests (1 image), the model's PSNR is {psnr:.2f} dB" in words(made["report"])
     assert "secret" not in Path(made["report"]).read_text()

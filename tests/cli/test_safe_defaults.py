@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import densenas as library
-from densenas.runs import training, user_code
+from densenas.runs import model_file, training, user_code
+from densenas.training.loop import Loop
 
 from commands import TINY, start
 
@@ -89,6 +90,7 @@ def test_a_report_shows_ones_own_images_only_on_request(densenas, run, pictures)
 
     assert not crops()
     assert crops("--crops")
+    assert not crops("--data", pictures)
     assert not crops("--data", pictures, "--no-crops")
 
 
@@ -153,3 +155,42 @@ def test_check_space_looks_inside_dataclasses():
     library.check_space(Noisy, torch.randn(3, 2), noise=0)
     with pytest.raises(library.DenseNASError, match="computes something else"):
         library.check_space(Noisy, torch.randn(3, 2), noise=1)
+
+
+def test_a_chain_of_fine_tunings_gets_new_batches(densenas, pictures, monkeypatch):
+    seen, batch = [], Loop.batch
+    monkeypatch.setattr(Loop, "batch", lambda *given: seen.append(batch(*given)) or seen[-1])
+    for model, run in [("x2-tiny", "a"), ("a", "b"), ("a", "c")]:
+        options = ("--data", pictures, "--preset", "smoke", "--steps", 1, "--run", run)
+        assert densenas("retrain", "--model", model, *options).status == 0
+    first, second, repeated = (small for small, _ in seen)
+    assert not first.equal(second) and second.equal(repeated)
+
+
+def test_a_finished_run_is_refused_once_its_code_has_changed(densenas, monkeypatch):
+    Path("own.py").write_text(
+        "import os\n" + PATIENTS.replace(".relu()", ".relu() + len(os.getenv('SHIFT', ''))")
+    )
+    Path("table").write_text("3")
+    code = ("--space", "own.py:Net", "--task", "own.py:task", "--run", "r")
+    assert (
+        densenas("search", *code, *TINY, "--set", "space.table=table", "--budget", "100%").status
+        == 0
+    )
+    for command in ("retrain", "retrain", "search", "derive"):
+        assert densenas(command, *code).status == 0
+    monkeypatch.setenv("SHIFT", "xx")
+    for command in ("run", "derive", "retrain"):
+        assert densenas(command, *code).refused("has changed", "validation loss")
+
+
+@pytest.mark.parametrize("text", ["ckpt={},n=1", "file://{}", "file:{}", "--init {} --fast"])
+def test_a_path_within_an_option_is_hidden_and_found_again(text, tmp_path):
+    hidden = model_file._without_folders({"a": text.format("/home/al b/x.pth")})
+    assert hidden == {"a": text.format("<folder>/x.pth")}
+    (tmp_path / "x.pth").touch()
+    assert model_file._with_folders(hidden, tmp_path / "m") == {
+        "a": text.format(tmp_path / "x.pth")
+    }
+    others = ["https://example.org/a/b", "a / b / c", "n=1/2/3", "org/name"]
+    assert model_file._without_folders(others) == others

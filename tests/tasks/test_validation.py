@@ -147,3 +147,17 @@ def test_lists_with_a_sample_an_item_are_joined_as_lists():
     val = DataLoader(samples, 2, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
     model, (images, boxes) = Detector(4, 4), zip(*samples, strict=True)
     assert scores(model, val, loss)["loss"] == pytest.approx(loss(model(images), boxes).item())
+
+
+@pytest.mark.parametrize("size", [5, 50])
+def test_a_metric_with_ties_is_that_of_the_whole_set(size):
+    def precision(output, label):
+        hits = label[output.argsort(descending=True, stable=True)]
+        return (
+            hits.cumsum(0) / torch.arange(1, len(hits) + 1) * hits
+        ).sum() / hits.sum().clamp_min(1)
+
+    x, y = torch.arange(200.0) % 3, (torch.arange(200) > 130).float()
+    val = DataLoader(TensorDataset(x, y), size)
+    found = scores(nn.Identity(), val, functional.mse_loss, precision=precision)
+    assert found["precision"] == pytest.approx(precision(x, y).item())

@@ -169,3 +169,32 @@ def test_monai_s_random_transforms_resume(train):
     with suppress(KeyboardInterrupt):
         train(Net(), noisy(), callbacks=[interrupt])
     assert train(Net(), noisy()).steps == 20
+
+
+def test_other_inputs_with_a_generator_of_their_own_are_refused(train):
+    def noisy(inputs):
+        def collate(samples):
+            x, y = torch.utils.data.default_collate(samples)
+            return x + 0.1 * torch.tensor(random.normal(size=x.shape)).float(), y
+
+        loader = DataLoader(TensorDataset(inputs, Y), 8, collate_fn=collate)
+        return Task(loader, [(X, Y)], functional.cross_entropy)
+
+    random = np.random.default_rng(0)
+    train(Net(), noisy(X))
+    train(Net(), noisy(X))
+    with pytest.raises(DenseNASError, match="other data, with inputs of"):
+        train(Net(), noisy(X * 100 + 5))
+
+
+def test_nan_validation_data_is_named_though_accuracy_decides():
+    metrics = {"accuracy": lambda output, label: (output.argmax(1) == label).float().mean()}
+    problem = Task(
+        [(X, Y)],
+        [(X * torch.nan, Y)],
+        functional.cross_entropy,
+        metrics=metrics,
+        maximize="accuracy",
+    )
+    with pytest.raises(DenseNASError, match="validation batch 1 has"):
+        densenas.retrain(Net(), problem, steps=1)

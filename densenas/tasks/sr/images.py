@@ -14,6 +14,8 @@ from densenas.tasks.sr import tags
 from densenas.tasks.sr.jpeg import open_jpeg
 
 MAX_PIXELS = 500_000_000
+HOT_SHARE = 0.001
+"""The brightest values, which may be hot pixels, and so do not decide the depth in training."""
 PROFILE = "icc-profile-data"
 
 _DAMAGE = (pyvips.Error, OSError, SyntaxError, ValueError, LookupError, struct.error)
@@ -58,14 +60,18 @@ def read_rgb_alike(paths: list[Path]) -> list[np.ndarray]:
     """The same for a picture and its reductions. Those of its type are taken at its depth."""
     colours = [read_picture(path).colour for path in paths]
     first = colours[0]
-    return [_rgb(c, white_of(first if c.dtype == first.dtype else c)) for c in colours]
+    return [_rgb(c, white_of(first if c.dtype == first.dtype else c, HOT_SHARE)) for c in colours]
 
 
-def white_of(colour: np.ndarray) -> int:
+def white_of(colour: np.ndarray, clipped_share: float = 0) -> int:
     """The level of white. Sensors put 8, 10, 12 or 14 bits into the low end of a 16-bit file."""
     if colour.dtype == np.uint8:
         return 255
-    brightest = int(colour.max(initial=0))
+    brightest = (
+        np.quantile(colour, 1 - clipped_share, method="lower")
+        if clipped_share
+        else colour.max(initial=0)
+    )
     white = next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
     # A dark picture that was widened from 8 bits has only multiples of 257.
     return white if white < 65535 and (colour % 257).any() else 65535

@@ -326,3 +326,10 @@ def test_the_network_sees_twelve_bits_at_their_full_range(tmp_path, save, upscal
     model = nn.Sequential(nearest, nn.Threshold(0.25, 0))
     result = opened(upscaled(save(tmp_path / "in.png", pixels), model=model))
     assert np.array_equal(result, doubled([[0, 2000, 4095]]))
+
+
+def test_a_hot_pixel_does_not_decide_the_depth(tmp_path, save):
+    levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    levels[-1, -1] = 65535
+    read = read_rgb(save(tmp_path / "a.png", levels))
+    assert np.array_equal(read[..., 0].ravel(), np.arange(4096) // 16)
