@@ -24,9 +24,9 @@ from torch import nn
 
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
-from densenas.shrinking.shrinker import Shrinker
 from densenas.shrinking.recovery import recover
 from densenas.shrinking.rule import Rule
+from densenas.shrinking.shrinker import Shrinker
 from densenas.tasks.base import take_samples
 
 from published import NETWORKS, Published
@@ -112,7 +112,7 @@ class Case:
                 took = seconds(
                     partial(recover, model, task, self.options.steps, 0, self.shrinker.device)
                 )
-                line += f"; {self.network.score(model):.2f} after {self.options.steps} steps, {took:.0f} s"
+                line += f"; {self.network.score(model):.2f} after its steps, {took:.0f} s"
             print(line)
 
     @torch.no_grad()

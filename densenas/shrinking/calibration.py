@@ -31,7 +31,7 @@ HELD_OUT, MOST_HELD_OUT = 1 / 8, 128
 def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
     """The model's arguments from each batch of one pass over `data`."""
     if isinstance(data, BaseTask):
-        return map(data.inputs, data.one_pass(seed))
+        return (map_tensors(Tensor.clone, data.inputs(batch)) for batch in data.one_pass(seed))
     if isinstance(data, Tensor | Mapping):
         data = [data]
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
@@ -45,6 +45,8 @@ def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
         data = loaders.each_once(data, seed)
 
     def arguments(batch: Any) -> Any:
+        # A stream may fill the same tensors again.
+        batch = batch if isinstance(data, Sequence) else map_tensors(Tensor.clone, batch)
         own, keys = items(batch), inputs_of(model, batch)
         return NamedInputs.of((own[key] for key in keys), keys)
 
@@ -74,7 +76,7 @@ class Calibration:
         for batch in self._unread:
             if self.divisible:
                 batch = take_samples(batch, slice(samples - count))
-            batches.append(map_tensors(lambda x: x.detach().to("cpu", copy=True), batch))
+            batches.append(map_tensors(lambda x: x.detach().cpu(), batch))
             if (where := not_finite(batch)) and where.startswith("nan"):
                 raise DenseNASError(f"The data holds a NaN: a batch has {where}.")
             count += batch_size(batch)

@@ -316,7 +316,10 @@ class Chooser:
             side = layer.kernel[-1] if split else 1
             most = min(shape.outputs * side, shape.full * layer.taps // side, len(tails) - 1)
             most = min(most, shape.rank.rank) if shape.rank else most
-            block = self.leaning.alignment(min(len(layer.outputs), len(tails) - 1))
+            # A runtime pads a bottleneck to its block, and the layer behind it then reads all that.
+            block = self.leaning.alignment(
+                len(layer.outputs) * (2 if len(layer.outputs) >= 32 else 1)
+            )
             ranks = [*range((most - 1) // block * block, 0, -block)] or [*range(most - 1, 0, -1)]
             for rank in ranks:
                 saving, factor = self._reshaped(layer, shape._replace(rank=Bottleneck(rank, split)))

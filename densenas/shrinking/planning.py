@@ -31,6 +31,8 @@ class Planner:
     def __init__(self, engine: Engine, meter: Meter, moves: Collection[Move]) -> None:
         self.engine, self.meter, self.moves = engine, meter, moves
         self._rank_factor: float | None = None
+        self._judged: Plan | None = None
+        """The candidate that won, until it is handed on."""
         self._chooser: Chooser | None = None
         self._reached = math.inf, 0
         """The chooser's last aim, and how much was barred then."""
@@ -68,7 +70,9 @@ class Planner:
         """The choice that is estimated at `aim`. Falling aims go on from each other."""
         if self._rank_factor is None:
             self._judge_candidates(aim)
-        return self._checked(lambda: self._plan(aim))
+        judged, self._judged = self._judged, None
+        first = [judged] if judged else []
+        return self._checked(lambda: first.pop() if first else self._plan(aim))
 
     def _judge_candidates(self, aim: float) -> None:
         factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
@@ -77,11 +81,14 @@ class Planner:
             self._rank_factor, self._chooser = factor, None
             plans.append(self._plan(aim))
         if any(plan != plans[0] for plan in plans):
+            self._chooser = (
+                None  # its copies of the inverse covariances would add to repair's memory
+            )
             losses = [
                 self.engine.loss(plan, self.engine.repaired(plan, quick=True)) for plan in plans
             ]
-            if (best := factors[losses.index(min(losses))]) != self._rank_factor:
-                self._rank_factor, self._chooser = best, None
+            best = losses.index(min(losses))
+            self._rank_factor, self._judged = factors[best], plans[best]
 
     def _plan(self, aim: float) -> Plan:
         engine, prices = self.engine, self.meter.prices

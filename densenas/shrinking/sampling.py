@@ -12,9 +12,9 @@ from densenas.graph.network import Network
 from densenas.graph.tape import Tape
 from densenas.shrinking.masking import Reading
 
-CHUNK_BYTES = 3 * 2**29
+CHUNK_BYTES = 2**30
 """For all that the samples which run together write. A backward pass keeps about half."""
-PAUSED_BYTES = 3 * 2**28
+PAUSED_BYTES = 2**29
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29
 """For the original's outputs at the sampled positions."""
