@@ -22,11 +22,9 @@ def main(steps: int, out: str) -> None:
 
     pictures = [small for small, _ in itertools.islice(photographs.batches("all", seed=1), 208)]
     task = densenas.Distillation(teacher, pictures[:200], pictures[200:])
-    small = densenas.derive(densenas.relax(teacher.cpu(), task.example()), task, budget="50%")
-    print(f"{small.dense_cost.params:,} parameters to {small.cost.params:,}")
-    print(f"Derived: {densenas.validate(small.model, task)['error']:.2%} from the teacher")
-    outcome = densenas.retrain(small.model, task, steps=steps // 2, lr=2e-4)
-    print(f"Fine-tuned: {outcome.metrics['error']:.2%} from the teacher")
+    small = densenas.shrink(teacher.cpu(), task, budget="50%", steps=steps // 2)
+    print(small)
+    print(f"Fine-tuned: {densenas.validate(small.model, task)['error']:.2%} from the teacher")
     densenas.export(small.model, task.example(), out)
 
 

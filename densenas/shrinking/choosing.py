@@ -3,8 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ import numpy as np
 from densenas.graph.layer import Layer
 from densenas.graph.network import Family
 from densenas.graph.tape import Value
-from densenas.shrinking.plan import Bottleneck, Move, Plan
+from densenas.shrinking.leaning import Leaning, drop_unread_units, move_of
+from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.pricing import Prices, Shape, shape_of
 from densenas.shrinking.sensitivity import Sensitivity, Surgeon, padded
 from densenas.space.genotype import State
@@ -28,24 +28,6 @@ SLOW_PENALTY, NORMALISED_PENALTY, FROZEN_PENALTY = 10.0, 8.0, 1e12
 averages over, and of one in a frozen layer, which is the last resort."""
 SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
 """A move that would leave more than this share of the cost unused has this factor on its loss."""
-
-
-@dataclass(frozen=True)
-class Leaning:
-    """What a chooser may do, and what it prefers."""
-
-    moves: Mapping[Move, float]
-    """The moves allowed, each with a factor on its estimated losses."""
-    alignment: Callable[[int], int]
-    """For a layer of so many channels, the number of which its widths stay multiples."""
-    barred: Collection[Family | str] = ()
-    """Families that must keep their width, and layers that must keep their form."""
-    branches: Collection[str] | None = None
-    """The layers that may be dropped from their sums, if not all."""
-
-    def may_drop(self, layer: Layer) -> bool:
-        is_branch = layer.is_replaceable and layer.sequel is not None and layer.sequel.is_summed
-        return is_branch and (self.branches is None or layer.name in self.branches)
 
 
 class Offer(NamedTuple):
@@ -119,7 +101,7 @@ class Chooser:
             elif surgeon.keep(plan.features(layer).flatten()):
                 self._unit_losses.pop(layer, None)
                 self._source_losses.pop(layer, None)
-        _drop_unread_units(plan, self.leaning)
+        drop_unread_units(plan, self.leaning)
         self.shapes = {layer: shape_of(plan, layer) for layer in plan.live_layers()}
         for layer, shape in self.shapes.items():  # narrowing may have made a bottleneck useless
             price = self.prices.layers[layer.name]
@@ -187,7 +169,7 @@ class Chooser:
         savings = self.prices.unit_savings(self.plan, self.shapes)
         for family in self.network.families:
             kept = self._kept(family)
-            if len(kept) < 2 or family in self.leaning.barred or _move(family) not in moves:
+            if len(kept) < 2 or family in self.leaning.barred or move_of(family) not in moves:
                 continue
             block = self.leaning.alignment(len(family.units) * family.channels)
             block //= math.gcd(block, family.channels)
@@ -198,7 +180,7 @@ class Chooser:
             steps[family] = np.split(kept[np.argsort(losses[kept], kind="stable")], ends)[:-1]
         together = self._joint_losses({family: own[0] for family, own in steps.items()})
         for family, own in steps.items():
-            factor = moves[_move(family)] * (NORMALISED_PENALTY if family.is_normalised else 1)
+            factor = moves[move_of(family)] * (NORMALISED_PENALTY if family.is_normalised else 1)
             factor *= FROZEN_PENALTY if family.is_frozen else 1
             excess = together.get(family, 0) / max(losses[own[0]].sum(), 1e-300) or 1
             ratio = 0.0
@@ -345,50 +327,6 @@ class Chooser:
             self.plan.ranks[layer.name] = min(
                 bottleneck, self.plan.ranks.get(layer.name, bottleneck)
             )
-
-
-def smallest(dense: Plan, prices: Prices, leaning: Leaning) -> Plan:
-    """Every move that is allowed, taken as far as it goes."""
-    plan, moves = dense.copy(), leaning.moves
-    for family in plan.network.families:
-        if family not in leaning.barred and _move(family) in moves:
-            plan.keep[family.units[1:]] = False
-    layers = [own for own in plan.network.layers.values() if own.name not in leaning.barred]
-    for layer in layers:
-        if "branch" in moves and leaning.may_drop(layer):
-            plan.branches.add(layer.name)
-        elif "connection" in moves and layer.can_cut:
-            # The earliest source needs the fewest layers.
-            made = [own.value.producer.index if own.value.producer else -1 for own in layer.sources]
-            least: State = "pointwise" if layer.has_pointwise else "full"
-            first = made.index(min(made))
-            plan.states[layer.name] = tuple(
-                least if at == first else "cut" for at in range(len(made))
-            )
-    _drop_unread_units(plan, leaning)
-    for layer in plan.live_layers():
-        shape, price = shape_of(plan, layer), prices.layers[layer.name]
-        may_factorise = "rank" in moves and layer.is_replaceable and layer in layers
-        if may_factorise and shape.full:
-            options = [None, Bottleneck(1), *[Bottleneck(1, True)] * layer.may_split]
-            if least_rank := min(options, key=lambda own: price(shape._replace(rank=own))):
-                plan.ranks[layer.name] = least_rank
-    return plan
-
-
-def _drop_unread_units(plan: Plan, leaning: Leaning) -> None:
-    """The channels of layers that nothing reads go, but for one: no tensor may be empty."""
-    used = np.zeros(len(plan.keep), bool)
-    for layer in plan.live_layers():
-        used[layer.outputs] = True
-        used[layer.inputs[plan.features(layer).any(0)]] = True
-    for family in plan.network.families:
-        if family not in leaning.barred and not used[family.units].any():
-            plan.keep[family.units[plan.keep[family.units]][1:]] = False
-
-
-def _move(family: Family) -> Move:
-    return "heads" if family.is_heads else "width"
 
 
 def _features_by_unit(layer: Layer) -> tuple[np.ndarray, np.ndarray]:

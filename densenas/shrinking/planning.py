@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from densenas.shrinking.choosing import Chooser, Leaning, smallest
+from densenas.shrinking.choosing import Chooser
 from densenas.shrinking.engine import Engine
+from densenas.shrinking.leaning import Leaning, smallest
 from densenas.shrinking.meters import Meter
 from densenas.shrinking.plan import Move, Plan
 from densenas.shrinking.pricing import Prices, rough_time_prices

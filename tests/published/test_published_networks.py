@@ -5,10 +5,13 @@ Those that need torchvision are skipped unless it is installed: `make test-publi
 
 import copy
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from skimage import data
 
 import densenas
 from densenas.graph.nested import floating_tensors
@@ -162,3 +165,16 @@ def test_span_is_folded_and_then_narrowed():
     found = shrunk("span", budget="10%")[1]
     assert 0.09 < found.cost.params / found.dense_cost.params <= 0.1
     assert found.genotype.base.changes["block_1.c1_r"].folded == "eval_conv"
+
+
+def test_the_readme_runs_as_printed(tmp_path, monkeypatch):
+    """It downloads trained weights."""
+    timm = pytest.importorskip("timm")
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for name in ("astronaut", "chelsea", "coffee", "rocket"):
+        Image.fromarray(getattr(data, name)()).save(f"photos/{name}.jpg")
+    exec(readme.split("```python")[1].split("```")[0], names := {})
+    again = densenas.load("small.safetensors", into=timm.create_model("resnet18"))
+    assert parameter_count(again) == names["small"].cost.params < names["small"].dense_cost.params

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import densenas
 from densenas.graph.cost import count
 from densenas.graph.layer import channel_rows
-from densenas.shrinking.choosing import Leaning
+from densenas.shrinking.leaning import Leaning
 from densenas.shrinking.masking import unrepaired, with_fits
 from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.pricing import multi_add_prices, parameter_prices, shape_of
