@@ -37,9 +37,13 @@ class Fidelity:
     """Where the outputs look like logits, the share of them with the same largest entry."""
     samples: int
     """0 if there was only one, which then had to serve both to fit and to judge."""
+    imitates: bool = True
+    """False after training on a task's own loss, by which it may differ and be better."""
 
     @property
     def ruined(self) -> bool:
+        if not self.imitates:
+            return False
         if self.agreement is not None and self.agreement < RUINED_AGREEMENT:
             return not self.error < RUINED_ERROR / 5
         return not self.error < (RUINED_ERROR if self.agreement is None else 1.5 * RUINED_ERROR)
@@ -51,6 +55,8 @@ class Fidelity:
         text = f"On {where}, its outputs are {self.error:.1%} from the original's"
         if self.agreement is not None:
             text += f", and the largest is the same in {self.agreement:.0%}"
+        if not self.imitates:
+            return f"{text}. It was trained on the task's loss, so judge it by the task's metrics."
         advice = " It is RUINED: give it a larger budget, more samples, or steps of training."
         return f"{text}.{advice if self.ruined else ''}"
 

@@ -165,17 +165,11 @@ class Shrinker:
         else:
             genotype = genotype_of(self.model) or Genotype({})
             model = mark(copied(self.model), genotype)
-        if steps:
-            recover(
-                model,
-                self.recovery_task(rule, steps),
-                steps,
-                self.seed,
-                self.device,
-                self.callbacks,
-                rule.protect,
-            )
+        task = self.recovery_task(rule, steps) if steps else None
+        if task is not None:
+            recover(model, task, steps, self.seed, self.device, self.callbacks, rule.protect)
         _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
+        fidelity = replace(fidelity, imitates=task is not self.data)
         timing = None
         if isinstance(meter, Latency):
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)

@@ -87,7 +87,7 @@ NETWORKS = {
     ),
     "smp-unet": (
         "segmentation_models_pytorch",
-        lambda lib: lib.Unet("resnet18", 3, None, decoder_channels=(64, 32, 16)),
+        lambda lib: lib.Unet("resnet18", encoder_weights=None),
         images(3, (64, 32), (64, 0)),
     ),
     "shufflenet-v2": (

@@ -438,6 +438,7 @@ def test_steps_bring_the_result_closer():
     assert after < 0.9 * before
 
 
+@pytest.mark.filterwarnings("error:.*RUINED")
 def test_steps_use_the_loss_of_a_task():
     model, task = mlp(8, 32, 2), tabular_task()
     before, after = (
