@@ -43,7 +43,7 @@ def refuse_existing(out: Path, overwrite: bool = False) -> None:
         raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """An error of someone else's code, short enough for a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]:.200}" if lines else type(error).__name__

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from densenas.deploy.folding import fold_scales
 from densenas.deploy.inference import filled
-from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx, traced_graph
+from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx, session, traced_graph
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
@@ -122,24 +121,6 @@ def onnx_runner(network: nn.Module, inputs: Any) -> Callable[[], object]:
         graph = traced_graph(flat, example, {name: [] for name in flat.inputs}, outputs)
     except Exception:
         graph = onnx_graph(flat, free_batch=False)
-    session = onnx_session(graph, next(network.parameters()).device)
-    feed = {own.name: flat.inputs[own.name].contiguous().numpy() for own in session.get_inputs()}
-    return lambda: session.run(None, feed)
-
-
-def onnx_session(graph: bytes, device: torch.device, profile: Path | None = None) -> Any:
-    """With the runtime's usual settings, and as many threads as torch has."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # An idle session that spins would take the cores from the one being timed.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if profile is not None:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
-    if provider not in onnxruntime.get_available_providers():
-        raise DenseNASError(
-            "This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU."
-        )
-    return onnxruntime.InferenceSession(graph, options, [provider])
+    runtime = session(graph, next(network.parameters()).device.type, one_size=True)
+    feed = {own.name: flat.inputs[own.name].contiguous().numpy() for own in runtime.get_inputs()}
+    return lambda: runtime.run(None, feed)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from densenas.deploy.latency import Runtime, onnx_session, synchronise
+from densenas.deploy.latency import Runtime, synchronise
+from densenas.deploy.onnx_graph import session
 from densenas.digests import text_digest
 from densenas.files import cache_folder, write_text
 
@@ -133,10 +134,11 @@ def _in_onnx(probes: list[Probe], device: torch.device) -> list[float]:
     graph = helper.make_graph(nodes, "probes", inputs, outputs, weights)
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
     with tempfile.TemporaryDirectory() as folder:
-        session = onnx_session(model.SerializeToString(), device, profile=Path(folder, "profile"))
+        profile = Path(folder, "profile")
+        runtime = session(model.SerializeToString(), device.type, one_size=True, profile=profile)
         for _ in range(1 + REPEATS):
-            session.run(None, feed)
-        events = json.loads(Path(session.end_profiling()).read_bytes())
+            runtime.run(None, feed)
+        events = json.loads(Path(runtime.end_profiling()).read_bytes())
     times: dict[int, list[float]] = defaultdict(list)
     for event in events:
         if event["name"].startswith("probe_") and event["name"].endswith("_kernel_time"):

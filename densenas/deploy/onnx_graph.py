@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.export import Dim
 from densenas.deploy.flat_model import FlatModel
 from densenas.deploy.free_axes import at_other_sizes, resized
 from densenas.deploy.inference import filled
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, first_line
 from densenas.graph.copying import copied
 from densenas.graph.running import placed_like, quiet_trial, seeded
 
@@ -60,7 +61,7 @@ def onnx_graph(flat: FlatModel, free_batch: bool) -> bytes:
     try:
         graph = _exported(flat, example, batch, outputs)
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         raise DenseNASError(f"PyTorch cannot export this model: {cause}") from error
     if free != batch:
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in flat.inputs.items())
@@ -91,8 +92,10 @@ def traced_graph(
     return file.getvalue()
 
 
-def session(graph: bytes) -> Any:
-    """An `onnxruntime.InferenceSession` on the CPU, with as many threads as torch has."""
+def session(
+    graph: bytes, device: str = "cpu", *, one_size: bool = False, profile: Path | None = None
+) -> Any:
+    """An `onnxruntime.InferenceSession` with as many threads as torch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -100,8 +103,15 @@ def session(graph: bytes) -> Any:
     options.log_severity_level = 4  # Errors are raised as well.
     # An idle session that spins would take the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_mem_pattern = False  # A plan for each size of input would pile up.
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    options.enable_mem_pattern = one_size  # A plan for each size of input would pile up.
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    provider = "CUDAExecutionProvider" if device == "cuda" else "CPUExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise DenseNASError(
+            "This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU."
+        )
+    return onnxruntime.InferenceSession(graph, options, [provider])
 
 
 def run(runtime: Any, inputs: dict[str, Tensor]) -> list[Tensor]:

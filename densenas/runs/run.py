@@ -18,7 +18,7 @@ from torch import nn
 from densenas.deploy.latency import sized
 from densenas.deploy.onnx_graph import require_onnx
 from densenas.digests import file_digest
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, first_line
 from densenas.files import remove_partial_files, write_text
 from densenas.graph.running import mode, quiet_trial, seeded
 from densenas.runs import folder, user_code
@@ -182,7 +182,7 @@ class Run:
             with mode(network, training=False), torch.no_grad(), quiet_trial():
                 task.batch_loss(network, batch)
         except RuntimeError as error:
-            cause = str(error).splitlines()[0]
+            cause = first_line(error)
             raise DenseNASError(f"The network does not fit the task's batches: {cause}") from error
 
     def check_for_search(self) -> Rule:

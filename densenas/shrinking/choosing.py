@@ -13,6 +13,7 @@ from densenas.graph.layer import Layer
 from densenas.graph.network import Family
 from densenas.graph.tape import Value
 from densenas.shrinking.leaning import Leaning, drop_unread_units, move_of
+from densenas.shrinking.overhead import Overhead
 from densenas.shrinking.plan import Bottleneck, Plan
 from densenas.shrinking.pricing import Prices, Shape, shape_of
 from densenas.shrinking.sensitivity import Sensitivity, Surgeon, padded
@@ -23,9 +24,9 @@ ROUND = 0.04
 PARTS = 2
 """In a round, a family's units go in this many parts, and are scored anew for each."""
 
-SLOW_PENALTY, NORMALISED_PENALTY, FROZEN_PENALTY = 10.0, 8.0, 1e12
-"""Factors on the loss of a move that makes the network slower, of one that changes what a norm
-averages over, and of one in a frozen layer, which is the last resort."""
+UNALIGNED_PENALTY, NORMALISED_PENALTY, FROZEN_PENALTY = 10.0, 8.0, 1e12
+"""Factors on the loss of a width that does not suit the hardware, of a move that changes what a
+norm averages over, and of one in a frozen layer, which is the last resort."""
 SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
 """A move that would leave more than this share of the cost unused has this factor on its loss."""
 
@@ -44,12 +45,12 @@ class Chooser:
         plan: Plan,
         sensitivities: Mapping[Layer, Sensitivity],
         prices: Prices,
-        time: Prices,
+        overhead: Overhead | None,
         leaning: Leaning,
     ) -> None:
         """Goes on from `plan`, at which `sensitivities` were measured."""
-        self.plan, self.prices, self.time, self.leaning = plan.copy(), prices, time, leaning
-        self.network = plan.network
+        self.plan, self.prices, self.leaning = plan.copy(), prices, leaning
+        self.network, self._overhead = plan.network, overhead
         self.surgeons = {layer: Surgeon(own) for layer, own in sensitivities.items()}
         self._tables = {layer: _features_by_unit(layer) for layer in self.surgeons}
         self._unit_losses: dict[Layer, np.ndarray] = {}
@@ -142,9 +143,9 @@ class Chooser:
 
     def _reshaped(self, layer: Layer, shape: Shape) -> tuple[float, float]:
         """What a new shape saves, and the factor on its loss."""
-        time = self.time.layers[layer.name]
-        factor = SLOW_PENALTY if time(shape) > time(self.shapes[layer]) else 1
-        factor *= self._scale(layer) * (FROZEN_PENALTY if layer.is_fixed else 1)
+        factor = self._scale(layer) * (FROZEN_PENALTY if layer.is_fixed else 1)
+        if self._overhead:
+            factor *= self._overhead.penalty(layer, self.shapes[layer], shape)
         return self._price(layer) - self.prices.layers[layer.name](shape), factor
 
     # Width and heads
@@ -167,21 +168,26 @@ class Chooser:
             return
         losses = self._losses_by_unit()
         savings = self.prices.unit_savings(self.plan, self.shapes)
+        penalties = dict[Family, float]()
         for family in self.network.families:
             kept = self._kept(family)
             if len(kept) < 2 or family in self.leaning.barred or move_of(family) not in moves:
                 continue
             block = self.leaning.alignment(len(family.units) * family.channels)
             block //= math.gcd(block, family.channels)
-            if len(kept) <= block or self._overshoots(block * savings[kept[0]]):
-                block = 1
-            first = min(len(kept) % block or block, len(kept) - 1)
+            kept = kept[np.argsort(losses[kept], kind="stable")]
+            first = len(kept) % block or block
+            if block > 1 and (first == len(kept) or self._overshoots(first * savings[kept[0]])):
+                # By the block's losses, or one dead channel would spoil a width for nothing.
+                block_loss = losses[kept[:first]].mean() + 1e-30
+                penalties[family] = UNALIGNED_PENALTY * block_loss / (losses[kept[0]] + 1e-30)
+                first = block = 1
             ends = range(first, max(first, len(kept) // 4) + 1, block)
-            steps[family] = np.split(kept[np.argsort(losses[kept], kind="stable")], ends)[:-1]
+            steps[family] = np.split(kept, ends)[:-1]
         together = self._joint_losses({family: own[0] for family, own in steps.items()})
         for family, own in steps.items():
             factor = moves[move_of(family)] * (NORMALISED_PENALTY if family.is_normalised else 1)
-            factor *= FROZEN_PENALTY if family.is_frozen else 1
+            factor *= penalties.get(family, 1) * (FROZEN_PENALTY if family.is_frozen else 1)
             excess = together.get(family, 0) / max(losses[own[0]].sum(), 1e-300) or 1
             ratio = 0.0
             for units in own:
@@ -299,13 +305,11 @@ class Chooser:
             most = min(shape.outputs * side, shape.full * layer.taps // side, len(tails) - 1)
             most = min(most, shape.rank.rank) if shape.rank else most
             # A runtime pads a bottleneck to its block, and the layer behind it then reads all that.
-            block = self.leaning.alignment(
-                len(layer.outputs) * (2 if len(layer.outputs) >= 32 else 1)
-            )
+            block = self.leaning.alignment(len(layer.outputs))
             ranks = [*range((most - 1) // block * block, 0, -block)] or [*range(most - 1, 0, -1)]
             for rank in ranks:
                 saving, factor = self._reshaped(layer, shape._replace(rank=Bottleneck(rank, split)))
-                factor *= SLOW_PENALTY if rank % block else 1
+                factor *= UNALIGNED_PENALTY if rank % block else 1
                 loss = self.leaning.moves["rank"] * factor * (tails[rank] - tails[most] + 1e-30)
                 if saving > 0:
                     options.append((Bottleneck(rank, split), loss, saving))

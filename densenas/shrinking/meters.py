@@ -9,6 +9,7 @@ from torch import nn
 from densenas.deploy.latency import Stopwatch
 from densenas.graph.cost import Measure, count
 from densenas.shrinking.budget import Budget
+from densenas.shrinking.overhead import Overhead
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.pricing import Prices, multi_add_prices, parameter_prices
 from densenas.shrinking.subject import Subject
@@ -23,6 +24,8 @@ class Meter(ABC):
     """What the user's model measures."""
     slack: float
     """A result that is this share under its limit has used its budget."""
+    overhead: Overhead | None = None
+    """For prices that know nothing of time."""
 
     @abstractmethod
     def measure(self, network: nn.Module) -> float: ...
@@ -46,14 +49,17 @@ class Count(Meter):
 
     slack = 0.0
 
-    def __init__(self, subject: Subject, example: Any, measure: Measure, dense: int) -> None:
+    def __init__(
+        self, subject: Subject, example: Any, scale: float, measure: Measure, dense: int
+    ) -> None:
+        """`example` takes `scale` times the multiply-adds of the tape."""
         self._example, self._measure, self.dense = example, measure, dense
         network = subject.network
+        self.overhead = Overhead(network, scale or 1)
         self.prices = (parameter_prices if measure == "params" else multi_add_prices)(network)
         if measure == "multi_adds":
-            on_tape = count(network.model, subject.inputs).multi_adds
-            self.prices.fixed = on_tape - self.prices.total(Plan.dense(network))
-            self.prices.scale = self.measure(network.model) / max(on_tape, 1)
+            self.prices.fixed = subject.multi_adds - self.prices.total(Plan.dense(network))
+            self.prices.scale = scale
 
     def measure(self, network: nn.Module) -> float:
         if self._measure == "params":
@@ -61,7 +67,7 @@ class Count(Meter):
         return count(network, self._example).multi_adds
 
     def alignment(self, channels: int) -> int:
-        return next((block for block in (16, 8, 4) if channels >= 4 * block), 1)
+        return 16 if channels >= 32 else 4 if channels >= 16 else 1
 
     def describe(self, amount: float) -> str:
         share = math.ceil(1000 * amount / self.dense) / 10

@@ -10,7 +10,6 @@ from densenas.shrinking.engine import Engine
 from densenas.shrinking.leaning import Leaning, smallest
 from densenas.shrinking.meters import Meter
 from densenas.shrinking.plan import Move, Plan
-from densenas.shrinking.pricing import Prices, rough_time_prices
 from densenas.space.genotype import Genotype
 
 RANK_FACTORS = (0.5, 2.5)
@@ -26,6 +25,17 @@ class Choice(NamedTuple):
     plan: Plan
     genotype: Genotype
     amount: float
+
+
+class Point(NamedTuple):
+    estimate: float
+    amount: float
+
+
+def _secant(low: Point, high: Point, amount: float) -> float:
+    """The estimate at which to expect `amount`. The slope is bounded against a clock's noise."""
+    slope = (high.amount - low.amount) / max(high.estimate - low.estimate, 1e-12)
+    return low.estimate + (amount - low.amount) / min(max(slope, 0.5), 4)
 
 
 class Planner:
@@ -54,17 +64,19 @@ class Planner:
         """The best choice found that measures at most `limit`, or else the smallest."""
         meter, best = self.meter, None
         aim = target = limit * (1 - meter.slack / 2)
+        over, under = Point(meter.estimate(self.engine.dense), meter.dense), None
         for _ in range(CORRECTIONS):
             choice = self.near(aim)
-            estimate, amount = meter.estimate(choice.plan), choice.amount
-            if amount <= limit and (best is None or amount > best.amount):
-                best = choice
-            is_good = min(0.99 * estimate, limit * (1 - meter.slack)) <= amount <= limit
-            if is_good or estimate > aim:  # or no move was left
+            last, over_before = Point(meter.estimate(choice.plan), choice.amount), over
+            if last.amount > limit:
+                over = last
+            elif under is None or last.estimate > under.estimate:
+                best, under = choice, last
+            # What an exact estimate leaves unused is too little for any move.
+            enough = min(0.99 * last.estimate * target / aim, limit * (1 - meter.slack))
+            if enough <= last.amount <= limit or last.estimate > aim:  # or no move was left
                 break
-            saved = max(meter.estimate(self.engine.dense) - estimate, 1e-12)
-            slope = min(max((meter.dense - amount) / saved, 0.25), 4)
-            aim = estimate + (target - amount) / slope
+            aim = _secant(under or last, over if under else over_before, target)
         return best or self.least
 
     def near(self, aim: float) -> Choice:
@@ -82,9 +94,7 @@ class Planner:
             self._rank_factor, self._chooser = factor, None
             plans.append(self._plan(aim))
         if any(plan != plans[0] for plan in plans):
-            self._chooser = (
-                None  # its copies of the inverse covariances would add to repair's memory
-            )
+            self._chooser = None  # its inverse covariances would add to repair's memory
             losses = [
                 self.engine.loss(plan, self.engine.repaired(plan, quick=True)) for plan in plans
             ]
@@ -97,17 +107,15 @@ class Planner:
         if self._chooser is None or aim > last_aim or barred != len(engine.checker.barred):
             self._chooser = None  # so that two are not in memory at once
             leaning = self._leaning(self._rank_factor or 1)
-            self._chooser = Chooser(engine.dense, engine.sensitivities, prices, self._time, leaning)
+            self._chooser = Chooser(
+                engine.dense, engine.sensitivities, prices, self.meter.overhead, leaning
+            )
         self._reached = aim, len(engine.checker.barred)
         whole, limit = prices.total(engine.dense), aim / prices.scale
         for cost in self._chooser.rounds(limit):
             engine.report("choose", int(100 * (whole - cost) / (whole - limit)), 100)
         engine.report("choose", 100, 100)
         return self._chooser.plan.copy()
-
-    @cached_property
-    def _time(self) -> Prices:
-        return rough_time_prices(self.engine.network)
 
     def _leaning(self, rank_factor: float) -> Leaning:
         factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}

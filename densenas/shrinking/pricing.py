@@ -15,9 +15,6 @@ from densenas.graph.network import Network
 from densenas.graph.tape import Op, Value
 from densenas.shrinking.plan import Bottleneck, Plan
 
-MOVED_VALUE = 24
-"""Reading or writing a value takes about as long as this many multiply-adds."""
-
 _FREE = {"view", "permute", "transpose", "expand", "unsqueeze", "squeeze", "flatten", "unbind"}
 
 
@@ -198,16 +195,6 @@ def multi_add_prices(network: Network) -> Prices:
         for name, own in network.layers.items()
     }
     return Prices(network, layers, _products(network))
-
-
-def rough_time_prices(network: Network) -> Prices:
-    """Multiply-adds and the traffic of values: a guess at time that needs no stopwatch."""
-
-    def kernel(layer: Layer, part: Part) -> Bilinear:
-        traffic = MOVED_VALUE * part.positions
-        return Bilinear(0, traffic * layer.groups, traffic, part.taps * part.positions)
-
-    return time_prices(network, kernel, 2 * MOVED_VALUE, 2 * MOVED_VALUE, 1)
 
 
 def time_prices(

@@ -65,6 +65,7 @@ class Shrinker:
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
         self._engines: dict[tuple[Any, ...], Engine] = {}
         self._meters: dict[tuple[Any, ...], Meter] = {}
+        self._scales: dict[Engine, float] = {}
 
     @cached_property
     def example(self) -> Any:
@@ -88,10 +89,9 @@ class Shrinker:
             shares = self.wiring.shares()
             states = threshold_states(shares, rule.threshold)
             return self._adopted(self.wiring.genotype(states, shares), rule)
-        self.refuse_impossible(rule)
         with self._repeatable():
             planner = self._planner(rule)
-            limit = planner.meter.limit(rule.budget)
+            limit = _possible_limit(planner, rule)
             choice = planner.within(limit) if limit < planner.meter.dense else None
             if choice is not None and choice.amount > limit:
                 raise _refusal(planner, rule)
@@ -103,10 +103,7 @@ class Shrinker:
         """Quickly: it measures no statistics."""
         if rule.budget is not None:
             with self._repeatable():
-                planner = self._planner(rule)
-                limit = planner.meter.limit(rule.budget)
-                if limit < planner.meter.dense and planner.is_impossible(limit):
-                    raise _refusal(planner, rule)
+                _possible_limit(self._planner(rule), rule)
 
     def adopt(self, genotype: Genotype, *, repair: bool = True) -> Derivation:
         """The network of a genotype that no rule made, such as one that was edited by hand."""
@@ -173,12 +170,8 @@ class Shrinker:
         timing = None
         if isinstance(meter, Latency):
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
-        on_tape = count(engine.network.model, engine.subject.inputs).multi_adds
-        scale = count(engine.network.model, self.example).multi_adds / max(on_tape, 1)
-        layers, reasons = (
-            summaries(plan, engine.checker.barred, scale),
-            pinned(plan, engine.checker.barred),
-        )
+        layers = summaries(plan, engine.checker.barred, self._scale(engine))
+        reasons = pinned(plan, engine.checker.barred)
         cost = count(copied(model), self.example)
         return Derivation(
             model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
@@ -217,10 +210,16 @@ class Shrinker:
             watch = Stopwatch(dense, self.example, rule.runtime, rule.input_size)
             self._meters[key] = Latency(engine.subject, watch)
         elif key not in self._meters:
-            self._meters[key] = Count(
-                engine.subject, self.example, rule.measure, self.dense_cost[rule.measure]
-            )
+            scale, whole = self._scale(engine), self.dense_cost[rule.measure]
+            self._meters[key] = Count(engine.subject, self.example, scale, rule.measure, whole)
         return self._meters[key]
+
+    def _scale(self, engine: Engine) -> float:
+        """The multiply-adds for `example` over those on the tape."""
+        if engine not in self._scales:
+            whole = count(engine.network.model, self.example).multi_adds
+            self._scales[engine] = whole / max(engine.subject.multi_adds, 1)
+        return self._scales[engine]
 
     def _report(self, stage: str, step: int, steps: int) -> None:
         for callback in self.callbacks:
@@ -230,6 +229,13 @@ class Shrinker:
     def _repeatable(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad(), seeded(self.seed, self.device):
             yield
+
+
+def _possible_limit(planner: Planner, rule: Rule) -> float:
+    limit = planner.meter.limit(rule.budget)
+    if limit < planner.meter.dense and planner.is_impossible(limit):
+        raise _refusal(planner, rule)
+    return limit
 
 
 def _refusal(planner: Planner, rule: Rule) -> DenseNASError:

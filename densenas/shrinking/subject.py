@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.graph.copying import copied
+from densenas.graph.cost import count
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.nested import map_tensors
 from densenas.graph.network import Network
@@ -59,6 +61,11 @@ class Subject:
             working_copy(self.start, device), inputs, protected, self._junctions()
         )
         self.network.model.requires_grad_(False)
+
+    @cached_property
+    def multi_adds(self) -> int:
+        """For the tape's inputs."""
+        return count(self.network.model, self.inputs).multi_adds
 
     def genotype(self, plan: Plan) -> Genotype:
         changes = changes_of(plan)

@@ -8,7 +8,6 @@ from scipy.optimize import nnls
 
 from densenas.deploy.latency import Stopwatch
 from densenas.deploy.layer_timing import Probe, probe_seconds
-from densenas.graph.cost import count
 from densenas.graph.layer import Layer
 from densenas.graph.tape import record
 from densenas.shrinking.plan import Plan
@@ -56,7 +55,7 @@ def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> 
     in_layers = priced(0, 0).total(dense)
     # A layer alone may be slower than among the others, where nothing else is left to explain.
     share = min(1.0, 0.9 * dense_seconds / in_layers) if in_layers else 1.0
-    per_multi_add = share * in_layers / max(count(network.model, subject.inputs).multi_adds, 1)
+    per_multi_add = share * in_layers / max(subject.multi_adds, 1)
     rest = max(dense_seconds - priced(0, per_multi_add, share).total(dense), 0.02 * dense_seconds)
     prices = priced(rest / max(priced(1, 0, 0).total(dense), 1), per_multi_add, share)
     prices.fixed = dense_seconds - prices.total(dense)

@@ -14,7 +14,9 @@ from torch.nn import functional
 
 import densenas
 from densenas import DenseNASError, shrink
-from densenas.shrinking import sampling
+from densenas.deploy.latency import Stopwatch, Timing
+from densenas.shrinking import meters, sampling
+from densenas.shrinking.pricing import parameter_prices
 
 from blocks import BLOCKS, Dense, Distilling, FusedAttention, Residual, Stack, conv, pictures
 from toys import assert_same_state, parameter_count, small_asdcn, tabular_task, upscaling_task
@@ -100,6 +102,49 @@ def test_copies_of_channels_go_for_free():
     found = shrink(model, rows(6), budget=parameter_count(mlp(6, 8, 12)), moves="width")
     assert found.model[0].out_features == 8
     assert error(found.model, model, torch.randn(200, 6)) < 0.02
+
+
+@pytest.mark.parametrize("percent", [61, 72, 83])
+def test_a_dead_channel_does_not_spoil_a_width(percent):
+    torch.manual_seed(percent)
+    model = mlp(8, 256, *[64] * 12, 4)
+    with torch.no_grad():
+        model[4].weight[:, 0] = 0
+    small = shrink(model, rows(8), budget=f"{percent}%", moves=["width"]).model
+    assert small[2].out_features % 16 == 0
+
+
+def test_a_bottleneck_goes_where_it_saves_more_than_its_call_costs():
+    def bottlenecks(side):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            conv(3, 64), nn.Tanh(), conv(64, 64), nn.Tanh(), conv(64, 64), nn.Tanh(), conv(64, 3)
+        )
+        data = list(torch.randn(4, 4, 3, side, side))
+        small = shrink(model, data, budget="75%", cost="multi-adds").model
+        return sum(isinstance(own, nn.Conv2d) for own in small.modules()) - 4
+
+    assert bottlenecks(64) > 0
+    assert bottlenecks(8) == 0
+
+
+@pytest.mark.parametrize("power", [0.3, 1, 2.5])
+def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatch, power):
+    model = mlp(8, *[64] * 12, 4)
+
+    def timing(self, network):
+        return Timing((parameter_count(network) / parameter_count(model)) ** power, 1)
+
+    def shares_of_parameters(subject, *_):
+        prices = parameter_prices(subject.network)
+        prices.scale = 1 / parameter_count(model)
+        return prices
+
+    monkeypatch.setattr(Stopwatch, "dense_timing", lambda self: Timing(1, 1))
+    monkeypatch.setattr(Stopwatch, "time", timing)
+    monkeypatch.setattr(meters, "latency_prices", shares_of_parameters)
+    found = shrink(model, rows(8), budget="62%", cost="latency", moves=["width"])
+    assert 0.57 <= timing(None, found.model).seconds <= 0.62
 
 
 def test_a_layer_of_low_rank_is_factorised_for_free():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from densenas.errors import first_line
 from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.running import devices_of, mode, seeded
 from densenas.space.relaxing import frames
@@ -99,8 +100,7 @@ def describe(error: Exception) -> str:
         if not frames.is_library(traceback.tb_frame):
             where = f" ({frames.location(traceback.tb_frame, traceback.tb_lineno)})"
         traceback = traceback.tb_next
-    message = (str(error).strip().splitlines() or [""])[0][:160]
-    return f"{type(error).__name__}: {message}".rstrip(": .") + where
+    return first_line(error).rstrip(".") + where
 
 
 def _copy(original: nn.Module) -> nn.Module:

@@ -64,6 +64,8 @@ class Patches:
     share: float = 0
     recolour: float = 0
     degradation: Degradation = _CLEAN
+    candidates: int = 1
+    """Each patch is the most detailed of this many."""
 
     def __post_init__(self) -> None:
         refuse_two_reductions(self.degradation, self.pairs)
@@ -71,15 +73,14 @@ class Patches:
     def cut(self, batch: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale
         small, large = (np.empty((batch, n, n, 3), np.uint8) for n in (side, side * k))
-        draws = random.random((batch, 5))
-        for row, (kind, which, down, across, _) in enumerate(draws.tolist()):
-            pool = self.generated if kind < self.share else self.pairs
-            pair = pool[int(which * len(pool))]
-            top = int(down * (pair.small.shape[0] - side + 1))
-            left = int(across * (pair.small.shape[1] - side + 1))
-            small[row] = pair.small[top : top + side, left : left + side]
-            large[row] = pair.large[top * k : (top + side) * k, left * k : (left + side) * k]
-        symmetries = (draws[:, 4] * 8).astype(np.int64)
+        draws = random.random((batch, self.candidates, 5))
+        for row, own in enumerate(draws.tolist()):
+            pool = self.generated if own[0][0] < self.share else self.pairs
+            crops = [self._crop(pool, which, down, across) for _, which, down, across, _ in own]
+            if len(crops) > 1:
+                crops.sort(key=lambda crop: _detail(crop[0]))
+            small[row], large[row] = crops[-1]
+        symmetries = (draws[:, 0, 4] * 8).astype(np.int64)
         colours = self._colours(batch, random)
         if not self.degradation.degrades:
             return Crops(small, large, symmetries, colours)
@@ -91,12 +92,28 @@ class Patches:
             small[row] = degraded(small[row], large[row], self.degradation, random, is_patch=True)
         return Crops(small, large, symmetries, None)
 
+    def _crop(
+        self, pool: Sequence[Pair], which: float, down: float, across: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        pair, side, k = pool[int(which * len(pool))], self.side, self.scale
+        top = int(down * (pair.small.shape[0] - side + 1))
+        left = int(across * (pair.small.shape[1] - side + 1))
+        return (
+            pair.small[top : top + side, left : left + side],
+            pair.large[top * k : (top + side) * k, left * k : (left + side) * k],
+        )
+
     def _colours(self, batch: int, random: np.random.Generator) -> np.ndarray | None:
         if not self.recolour:
             return None
         chosen = random.random(batch) < self.recolour
         orders = _CHANNEL_ORDERS[chosen * random.integers(6, size=batch)]
         return np.column_stack([orders, chosen * random.integers(2, size=batch)])
+
+
+def _detail(patch: np.ndarray) -> int:
+    """The size of green's mixed second difference, which plain edges along an axis do not raise."""
+    return int(np.abs(np.diff(np.diff(patch[..., 1].astype(np.int16), axis=0), axis=1)).sum())
 
 
 def cut_ahead(cut: Callable[[int], Crops], start: int) -> Iterator[Crops]:

@@ -108,6 +108,9 @@ class DataSettings(Degradation):
     recolour: float = Field(default=0.0, ge=0, le=1)
     """The share of training patches whose channels are shuffled, half of them as negatives."""
 
+    candidates: int = Field(default=1, ge=1, le=16)
+    """Each training patch is the most detailed of this many."""
+
     cache: Path | None = None
     """Where decoded images are kept. Without it: $DENSENAS_CACHE, or the user's cache folder."""
 
@@ -139,6 +142,9 @@ class LossSettings(Settings):
 
     fourier: float = Field(default=0.0, ge=0, le=100)
     """The weight of F, the L1 of the error's orthonormal Fourier transform. Try 3."""
+
+    chroma: float = Field(default=1.0, gt=0, le=1)
+    """The weight of an error in colour, against one in luma, to which the eye is more alert."""
 
 
 def _listed(value: Any) -> Any:

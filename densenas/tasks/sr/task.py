@@ -9,7 +9,6 @@ from typing import get_args
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from densenas.errors import DenseNASError
 from densenas.tasks.base import BaseTask, Batch, Part
@@ -64,7 +63,7 @@ class SuperResolution(BaseTask):
         self.scale = scale
         self.data = data = data or DataSettings()
         loss = loss or LossSettings()
-        self.beta, self.fourier = loss.beta, loss.fourier
+        self.beta, self.fourier, self.chroma = loss.beta, loss.fourier, loss.chroma
         side = data.patch if data.patch_of == "small" else max(data.patch // scale, 1)
         reduction, cache = self._reduction(), Cache(data.cache, progress)
         self._images = images = Dataset(data, reduction, side, cache)
@@ -74,7 +73,7 @@ class SuperResolution(BaseTask):
             with_zooms(part, data.zooms, reduction, side, cache)
             for part in (images.weights, images.alpha)
         )
-        varied = generated, data.generated, data.recolour, data
+        varied = generated, data.generated, data.recolour, data, data.candidates
         self._patches = {
             "weights": Patches(weights, reduction, side, *varied),
             "alpha": Patches(alpha, reduction, side, degradation=data),
@@ -112,16 +111,18 @@ class SuperResolution(BaseTask):
                 f"The model makes {tuple(output.shape)} of {tuple(batch[0].shape)},"
                 f" but ×{self.scale} is {tuple(target.shape)}. Check the model and the scale."
             )
-        if not self.fourier:
-            return self._pixel_loss(output, target)
-        spectrum = torch.view_as_real(torch.fft.rfft2((output - target).float(), norm="ortho"))
-        return self._pixel_loss(output, target) + self.fourier * spectrum.abs().mean()
-
-    def _pixel_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        if not self.beta:
-            return functional.l1_loss(output, target)
-        error = (output - target).abs()
-        return (1 - self.beta) * error.mean() + self.beta * error.amax(dim=(1, 2, 3)).mean()
+        error = output - target
+        if self.chroma != 1:
+            red, green, blue = error.split(1, dim=1)
+            error = torch.lerp(0.299 * red + 0.587 * green + 0.114 * blue, error, self.chroma)
+        sizes = error.abs()
+        loss = sizes.mean()
+        if self.beta:
+            loss = (1 - self.beta) * loss + self.beta * sizes.amax(dim=(1, 2, 3)).mean()
+        if self.fourier:
+            spectrum = torch.view_as_real(torch.fft.rfft2(error.float(), norm="ortho"))
+            loss = loss + self.fourier * spectrum.abs().mean()
+        return loss
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         enlarge = Enlarger(model, self.scale)

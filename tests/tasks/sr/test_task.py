@@ -83,6 +83,14 @@ def test_recolouring_gives_both_patches_one_of_twelve_looks():
     assert (small == colour).all(1).mean() == pytest.approx(0.4 + 0.6 / 12, abs=0.05)
 
 
+def test_of_three_candidates_the_most_detailed_is_taken():
+    noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    pairs = [pair_of("", pixels, 2) for pixels in (noise, np.zeros_like(noise))]
+    small, large = Patches(pairs, 2, 4, candidates=3).cut(900, np.random.default_rng(0)).finished()
+    assert torch.equal(small.any((1, 2, 3)), large.any((1, 2, 3)))
+    assert small.any((1, 2, 3)).float().mean() == pytest.approx(1 - 0.5**3, abs=0.04)
+
+
 def test_zooms_add_the_reduced_images_that_hold_a_patch(album, photo):
     data = DataSettings(train=album(range(2)), val=album([7], "val"), batch=300, patch=15)
     task = SuperResolution(2, data.but(zooms=[0.5, 0.25]))
@@ -182,6 +190,16 @@ def test_absurd_settings_are_refused(values):
 def test_settings_import_nothing_heavy():
     code = "import sys, densenas.tasks.sr.settings; print({'torch', 'pyvips'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_chroma_weight_scales_errors_of_colour_alone():
+    def loss(*error):
+        output, target = torch.tensor(error).view(1, 3, 1, 1), torch.zeros(1, 3, 1, 1)
+        return float(task.loss(output, (None, target)))
+
+    task = SuperResolution(loss=LossSettings(chroma=0.25))
+    assert loss(0.3, 0.3, 0.3) == pytest.approx(0.3)
+    assert loss(0.587, -0.299, 0.0) == pytest.approx(0.25 * (0.587 + 0.299) / 3)
 
 
 def test_the_fourier_loss_is_the_l1_of_the_errors_spectrum():
