@@ -24,6 +24,7 @@ from torch import nn
 
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
+from densenas.shrinking.fidelity import Judge
 from densenas.shrinking.recovery import recover
 from densenas.shrinking.rule import Rule
 from densenas.shrinking.shrinker import Shrinker
@@ -85,6 +86,8 @@ class Case:
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.network, self.options = NETWORKS[name](), options
+        if not options.steps:  # the others would only add to the peak of memory
+            del self.network.batches[32:-4]
         self.model = self.network.model.to(options.device)
         self.shrinker = Shrinker(
             self.model, self.network.batches, device=options.device, keep_class=True
@@ -128,12 +131,18 @@ class Case:
         print(f"  shrinking took {took:.0f} s, or {took / one:.1f} passes; peak {peak:.1f} GB")
         self.is_measured = True
 
+    def quality(self, model: nn.Module) -> str:
+        """The test score and, as that is noisy, the distance on samples that nothing fitted."""
+        judge = Judge(partial(call, self.model), self.network.batches[-4:], 0)
+        distance = judge(partial(call, model))[1].error
+        return f"{self.network.score(model):.2f} ({distance:.1%} from the original)"
+
     def latency(self, percent: int) -> None:
         """The others get the share of multiply-adds at which they measure as fast."""
         found = self.shrinker.derive(Rule(budget=f"{percent}%", cost="latency", runtime="onnx"))
-        aim, score = speed_up(found.model, self.model, self.example), self.network.score
+        aim = speed_up(found.model, self.model, self.example)
         share = found.cost.multi_adds / found.dense_cost.multi_adds
-        print(f"  latency {percent}%: {score(found.model):.2f}, {aim:.2f}×, at {share:.0%}")
+        print(f"  latency {percent}%: {self.quality(found.model)}, {aim:.2f}×, at {share:.0%}")
         makers = {
             "multi-adds": lambda own: (
                 self.shrinker.derive(Rule(budget=own, cost="multi-adds")).model
@@ -147,7 +156,7 @@ class Case:
                     print(f"  {tool} fails")
                     break
                 speed = speed_up(model, self.model, self.example)
-                print(f"  {tool}: {score(model):.2f}, {speed:.2f}×, at {own:.0%}")
+                print(f"  {tool}: {self.quality(model)}, {speed:.2f}×, at {own:.0%}")
                 if abs(speed / aim - 1) < 0.04:
                     break
                 own = round(own * (speed / aim) ** 1.3, 2)

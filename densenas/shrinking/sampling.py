@@ -24,6 +24,8 @@ ROW_BYTES = 2**29
 
 FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
 WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
+JUNCTION_BLOCK, BLOCK_PER_OUTPUT = 1152, 128
+"""A junction's block is at most the larger of these, or time would grow as its sources cubed."""
 WITHIN_POOL = 0.4
 """A layer behind a global average has one row a sample, which is too few. It is given a row for
 each position instead: the average, moved this share of the way towards that position."""
@@ -111,7 +113,7 @@ class Quotas:
         wanted = {}
         for layer in layers:
             features = layer.taps * len(layer.inputs)
-            rows = max(FEWEST_ROWS, ROWS_PER_FEATURE * features)
+            rows = max(FEWEST_ROWS, ROWS_PER_FEATURE * min(features, _widest_block(layer)))
             rows = min(rows, ROW_BYTES // (4 * max(features * layer.groups, len(layer.outputs))))
             there_are = layer.rows * sizes[self.chunks[layer] - 1]
             wanted[layer] = rows if layer.pooled else min(rows, 1.5 * there_are)
@@ -136,10 +138,16 @@ class Quotas:
         """The indices of `features`, a mask of (taps, channels), divided by channel into blocks."""
         numbers = np.arange(features.size).reshape(features.shape)
         channels = np.flatnonzero(features.any(0))
-        count = min(math.ceil(features.sum() / self.block), len(channels))
+        block = min(self.block, _widest_block(layer))
+        count = min(math.ceil(features.sum() / block), len(channels))
         parts = np.array_split(channels, count) if count else []
         device = layer.weight.constant.device  # type: ignore[union-attr]
         return [torch.tensor(numbers[:, own][features[:, own]], device=device) for own in parts]
+
+
+def _widest_block(layer: Layer) -> float:
+    is_junction = len(layer.sources) > 1
+    return max(JUNCTION_BLOCK, BLOCK_PER_OUTPUT * len(layer.outputs)) if is_junction else math.inf
 
 
 def _held_bytes(tape: Tape) -> np.ndarray:
