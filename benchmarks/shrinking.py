@@ -32,9 +32,8 @@ from densenas.tasks.base import take_samples
 
 from published import NETWORKS, Published
 
-CASES = (
-    "densenet121:70,50,67t distilbert:33,40t imdn:50,67t resnet18:70,67t resnet50:58 deit-tiny:70"
-)
+CASES = """densenet121:70,50,67t distilbert:33,40t,36t imdn:50,67t resnet18:70,67t resnet50:58
+deit-tiny:70"""
 
 
 def speed_up(small: nn.Module, dense: nn.Module, example: Any, runtime: str = "onnx") -> float:
@@ -86,8 +85,9 @@ class Case:
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.network, self.options = NETWORKS[name](), options
-        if not options.steps:  # the others would only add to the peak of memory
-            del self.network.batches[32:-4]
+        self.unseen = self.network.batches[32:36]
+        # Without steps, more batches would only add to the peak of memory.
+        del self.network.batches[32 : 36 if options.steps else -4]
         self.model = self.network.model.to(options.device)
         self.shrinker = Shrinker(
             self.model, self.network.batches, device=options.device, keep_class=True
@@ -128,12 +128,12 @@ class Case:
 
         plain = [map_tensors(torch.Tensor.contiguous, own) for own in self.network.batches[:8]]
         one = 4 * sum(seconds(partial(forward, batch)) for batch in plain)
-        print(f"  shrinking took {took:.0f} s, or {took / one:.1f} passes; peak {peak:.1f} GB")
+        print(f"  shrinking took {took:.0f} s, or {took / one:.1f} passes; peak {peak:.2f} GB")
         self.is_measured = True
 
     def quality(self, model: nn.Module) -> str:
         """The test score and, as that is noisy, the distance on samples that nothing fitted."""
-        judge = Judge(partial(call, self.model), self.network.batches[-4:], 0)
+        judge = Judge(partial(call, self.model), self.unseen, 0)
         distance = judge(partial(call, model))[1].error
         return f"{self.network.score(model):.2f} ({distance:.1%} from the original)"
 

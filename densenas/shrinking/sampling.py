@@ -1,6 +1,8 @@
 """Which positions of each layer are measured, and how much of the data fits in memory at once."""
 
+import ctypes
 import math
+import platform
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,6 +94,12 @@ def chunk_size(network: Network, samples: int) -> int:
     values = [value for op in network.tape.ops if op.activations for value in op.outputs]
     each = 4 * sum(math.prod(value.shape) for value in values) / samples
     return max(1, int(CHUNK_BYTES / max(each, 1)))
+
+
+def release_free_memory() -> None:
+    """glibc keeps the holes that activations leave between samples: a gigabyte on DenseNet-121."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Quotas:
