@@ -168,7 +168,7 @@ class Chooser:
             return
         losses = self._losses_by_unit()
         savings = self.prices.unit_savings(self.plan, self.shapes)
-        penalties = dict[Family, float]()
+        unaligned = dict[Family, float]()
         for family in self.network.families:
             kept = self._kept(family)
             if len(kept) < 2 or family in self.leaning.barred or move_of(family) not in moves:
@@ -178,23 +178,22 @@ class Chooser:
             kept = kept[np.argsort(losses[kept], kind="stable")]
             first = len(kept) % block or block
             if block > 1 and (first == len(kept) or self._overshoots(first * savings[kept[0]])):
-                # By the block's losses, or one dead channel would spoil a width for nothing.
-                block_loss = losses[kept[:first]].mean() + 1e-30
-                penalties[family] = UNALIGNED_PENALTY * block_loss / (losses[kept[0]] + 1e-30)
+                # Units go singly, each priced at no less than the mean of the block that it breaks.
+                unaligned[family] = losses[kept[:first]].mean()
                 first = block = 1
             ends = range(first, max(first, len(kept) // 4) + 1, block)
             steps[family] = np.split(kept, ends)[:-1]
         together = self._joint_losses({family: own[0] for family, own in steps.items()})
         for family, own in steps.items():
             factor = moves[move_of(family)] * (NORMALISED_PENALTY if family.is_normalised else 1)
-            factor *= penalties.get(family, 1) * (FROZEN_PENALTY if family.is_frozen else 1)
+            factor *= UNALIGNED_PENALTY if family in unaligned else 1
+            factor *= FROZEN_PENALTY if family.is_frozen else 1
             excess = together.get(family, 0) / max(losses[own[0]].sum(), 1e-300) or 1
             ratio = 0.0
             for units in own:
                 saving = savings[units].sum()
-                ratio = max(
-                    ratio, factor * excess * (losses[units].sum() + 1e-30) / max(saving, 1e-30)
-                )
+                loss = max(losses[units].sum(), unaligned.get(family, 0)) + 1e-30
+                ratio = max(ratio, factor * excess * loss / max(saving, 1e-30))
                 yield Offer(
                     ratio * saving,
                     saving,

@@ -24,7 +24,7 @@ class Overhead:
         self._multi_adds = multi_add_prices(network).layers
 
     def penalty(self, layer: Layer, old: Shape, new: Shape) -> float:
-        """How many times more a move saves in multiply-adds than in time."""
+        """How many times more a move saves in multiply-adds than in time, within bounds."""
         time, multi_adds = self._time[layer.name], self._multi_adds[layer.name]
         gained, promised = time(old) - time(new), multi_adds(old) - multi_adds(new)
         return min(max(promised / gained, 1), MOST_PENALTY) if gained > 0 else MOST_PENALTY

@@ -32,10 +32,10 @@ class Point(NamedTuple):
     amount: float
 
 
-def _secant(low: Point, high: Point, amount: float) -> float:
+def _secant(low: Point, high: Point, amount: float, slopes: tuple[float, float]) -> float:
     """The estimate at which to expect `amount`. The slope is bounded against a clock's noise."""
     slope = (high.amount - low.amount) / max(high.estimate - low.estimate, 1e-12)
-    return low.estimate + (amount - low.amount) / min(max(slope, 0.5), 4)
+    return low.estimate + (amount - low.amount) / min(max(slope, slopes[0]), slopes[1])
 
 
 class Planner:
@@ -65,18 +65,21 @@ class Planner:
         meter, best = self.meter, None
         aim = target = limit * (1 - meter.slack / 2)
         over, under = Point(meter.estimate(self.engine.dense), meter.dense), None
-        for _ in range(CORRECTIONS):
+        for tries in range(1, CORRECTIONS + 1):
             choice = self.near(aim)
-            last, over_before = Point(meter.estimate(choice.plan), choice.amount), over
+            last, last_but_one = Point(meter.estimate(choice.plan), choice.amount), over
             if last.amount > limit:
                 over = last
             elif under is None or last.estimate > under.estimate:
                 best, under = choice, last
-            # What an exact estimate leaves unused is too little for any move.
+            # A plan ends a little under its aim, and may end as far under the limit.
             enough = min(0.99 * last.estimate * target / aim, limit * (1 - meter.slack))
             if enough <= last.amount <= limit or last.estimate > aim:  # or no move was left
                 break
-            aim = _secant(under or last, over if under else over_before, target)
+            if under:
+                aim = _secant(under, over, target, (0.5, math.inf))
+            else:  # each miss allows a longer step
+                aim = _secant(last, last_but_one, target, (0.5**tries, 4))
         return best or self.least
 
     def near(self, aim: float) -> Choice:

@@ -27,7 +27,8 @@ ROW_BYTES = 2**29
 FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
 WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
 JUNCTION_BLOCK, BLOCK_PER_OUTPUT = 1152, 128
-"""A junction's block is at most the larger of these, or time would grow as its sources cubed."""
+"""A junction's block has at most the first, or the second for each output if that is more.
+Otherwise time would grow as the cube of its sources."""
 WITHIN_POOL = 0.4
 """A layer behind a global average has one row a sample, which is too few. It is given a row for
 each position instead: the average, moved this share of the way towards that position."""
@@ -133,11 +134,12 @@ class Quotas:
         }
         self._scales, self.block = scales, WIDEST_BLOCK
         """The most features that share one covariance."""
-        sizes_of = [(own.groups, own.taps * len(own.inputs)) for own in layers]
-        while self.block > NARROWEST_BLOCK and (
-            4 * sum(groups * n * min(n, self.block) for groups, n in sizes_of) > COVARIANCE_BYTES
-        ):
+        while self.block > NARROWEST_BLOCK and sum(map(self._bytes, layers)) > COVARIANCE_BYTES:
             self.block = self.block * 3 // 4
+
+    def _bytes(self, layer: Layer) -> float:
+        features = layer.taps * len(layer.inputs)
+        return 4 * layer.groups * features * min(features, self.block, _widest_block(layer))
 
     def rows(self, layer: Layer, chunk: int) -> float:
         return max(1.0, self._rates[layer] * self._scales[chunk])

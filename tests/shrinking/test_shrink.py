@@ -128,12 +128,20 @@ def test_a_bottleneck_goes_where_it_saves_more_than_its_call_costs():
     assert bottlenecks(8) == 0
 
 
-@pytest.mark.parametrize("power", [0.3, 1, 2.5])
-def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatch, power):
+@pytest.mark.parametrize(
+    ("seconds", "budget"),
+    [
+        (lambda share: share**0.3, 62),
+        (lambda share: share, 62),
+        (lambda share: share**2.5, 62),
+        (lambda share: 0.85 + 0.15 * share, 90),
+    ],
+)
+def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatch, seconds, budget):
     model = mlp(8, *[64] * 12, 4)
 
     def timing(self, network):
-        return Timing((parameter_count(network) / parameter_count(model)) ** power, 1)
+        return Timing(seconds(parameter_count(network) / parameter_count(model)), 1)
 
     def shares_of_parameters(subject, *_):
         prices = parameter_prices(subject.network)
@@ -143,8 +151,9 @@ def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatc
     monkeypatch.setattr(Stopwatch, "dense_timing", lambda self: Timing(1, 1))
     monkeypatch.setattr(Stopwatch, "time", timing)
     monkeypatch.setattr(meters, "latency_prices", shares_of_parameters)
-    found = shrink(model, rows(8), budget="62%", cost="latency", moves=["width"])
-    assert 0.57 <= timing(None, found.model).seconds <= 0.62
+    found = shrink(model, rows(8), budget=f"{budget}%", cost="latency", moves=["width"])
+    assert budget - 5 <= 100 * timing(None, found.model).seconds <= budget
+    assert parameter_count(found.model) > 0.1 * parameter_count(model)
 
 
 def test_a_layer_of_low_rank_is_factorised_for_free():

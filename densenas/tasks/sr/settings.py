@@ -133,6 +133,8 @@ class DataSettings(Degradation):
 class LossSettings(Settings):
     """The loss (1 − β)·L1 + β·L∞ + fourier·F, with L∞ taken for each image and averaged.
 
+    All three terms see the error with its colour scaled by `chroma`.
+
     >>> LossSettings(beta=0.002).beta
     0.002
     """
