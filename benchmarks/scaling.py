@@ -61,6 +61,7 @@ def commands(folder: Path, size: int) -> Works:
         "plot --out blocks.svg",
         "report",
         "export --out model.onnx",
+        "export --int8 --out int8.onnx",
         "evaluate --model x2-tiny --data pictures",
         "upscale pictures --model x2-tiny --out large",
         f"run {space} --samples 64",
@@ -69,7 +70,7 @@ def commands(folder: Path, size: int) -> Works:
     ]:
         line = [sys.executable, "-m", "densenas", *command.split()]
         yield (
-            command.split()[0],
+            command.split()[0] + " --int8" * ("--int8" in command),
             lambda line=line: subprocess.run(line, cwd=folder, check=True, capture_output=True),
         )
 

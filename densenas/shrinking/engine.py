@@ -18,7 +18,7 @@ from densenas.shrinking.masking import Fits, Masked
 from densenas.shrinking.measuring import Statistics, Targets, measure
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.repair import repair
-from densenas.shrinking.sampling import Quotas, chunk_size, release_free_memory
+from densenas.shrinking.sampling import Quotas, chunk_size
 from densenas.shrinking.sensitivity import Sensitivity
 from densenas.shrinking.subject import Subject
 from densenas.shrinking.trial_cuts import MOST_TRIALS, correct
@@ -50,7 +50,6 @@ class Engine:
 
     def repaired(self, plan: Plan, *, quick: bool = False) -> Fits:
         """A `quick` repair is to compare plans by."""
-        release_free_memory()
         count = len(self._chunks)
         if quick:
             count = math.ceil(

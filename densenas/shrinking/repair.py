@@ -16,10 +16,12 @@ from densenas.shrinking.masking import Fits, Masked, Reading, unrepaired
 from densenas.shrinking.measuring import Statistics, Targets
 from densenas.shrinking.plan import Plan
 from densenas.shrinking.refitting import Rows, refit
-from densenas.shrinking.sampling import Quotas
+from densenas.shrinking.sampling import Quotas, release_free_memory
 
 HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
+
+STOPS_PER_RELEASE = 4
 
 
 @torch.no_grad()
@@ -44,6 +46,8 @@ def repair(
     try:
         for (layer, use), stop in stops.items():
             progress(stop, len(stops))
+            if stop % STOPS_PER_RELEASE == 0:
+                release_free_memory()
             for chunk in chunks[len(runs) : quotas.chunks[layer]]:
                 runs.append(_Waiting(plan, fits, stops, chunk, len(runs)))
             for number, run in enumerate(runs):
