@@ -35,13 +35,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def table(works: Callable[[Path, int], Works]) -> None:
-    columns = []
-    for size in (1, 10):
-        with tempfile.TemporaryDirectory() as folder:
-            columns.append({name: seconds(work) for name, work in works(Path(folder), size)})
-    for name, usual in columns[0].items():
-        large = columns[1][name]
-        print(f"| `{name}` | {usual:.2f} | {large:.2f} | {large / usual:.1f} |", flush=True)
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        sizes = works(Path(first), 1), works(Path(second), 10)
+        for (name, small), (_, tenfold) in zip(*sizes, strict=True):
+            usual, large = seconds(small), seconds(tenfold)
+            print(f"| `{name}` | {usual:.2f} | {large:.2f} | {large / usual:.1f} |", flush=True)
 
 
 def commands(folder: Path, size: int) -> Works:

@@ -28,7 +28,7 @@ _WHOLE_PIXELS = 384**2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 _TORCH_TILE = 256
-_ONNX_TILE = 400
+_ONNX_TILE = 370
 """ONNX Runtime reuses its memory, and its 1×1 convolutions are quicker above 2¹⁷ pixels."""
 
 _WORTH_TRACING = 8e10
