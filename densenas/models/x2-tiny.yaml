@@ -1,6 +1,7 @@
-# densenas run --config x2-tiny.yaml --data train
-space: {name: asdcb, blocks: 3, layers: 4, channels: 16}
-data: {batch: 8, patch: 32, generated: 0.1, zooms: [0.85, 0.7], recolour: 0.25}
-search: {steps: 3000, lr: 3e-3, weight_decay: 0.1, alpha_lr: 0.01, patience: 1, precision: bfloat16}
-derive: {budget: 40K}
-retrain: {steps: 40000, lr: 3e-3, weight_decay: 0.1, lr_ramp: 0.02, precision: bfloat16}
+# densenas run --config x2-tiny.yaml --data photos
+space: {name: gated, blocks: 2, layers: 5, channels: 16, growth: 16, gain: 8}
+data: {batch: 8, patch: 40, generated: 0.2, zooms: [0.75, 0.5], recolour: 0.25, candidates: 3}
+loss: {fourier: 3, chroma: 0.4}
+search: {steps: 600, lr: 8e-3, weight_decay: 0.1, patience: 1, validations: 2, precision: bfloat16}
+derive: {budget: 40K, moves: [connection]}
+retrain: {steps: 22000, lr: 4e-3, weight_decay: 0.05, lr_ramp: 0.01, validations: 10, precision: bfloat16}

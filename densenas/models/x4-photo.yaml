@@ -5,6 +5,7 @@ data:
   batch: 8
   patch: 32
   generated: 0.1
+  candidates: 2
   kernels: [bicubic, bicubic, bicubic, bicubic, bicubic, lanczos, lanczos, lanczos, box, bilinear]
   blur: [0.2, 0.6]
   blur_share: 0.1
@@ -12,4 +13,5 @@ data:
   noise_share: 0.15
   jpeg: [35, 100]
   chroma: [420, 420, 420, 422, 444]
-retrain: {steps: 6500, optimizer: muon, lr: 2e-3, weight_decay: 0.1, lr_ramp: 0.02, validations: 4, precision: bfloat16}
+loss: {fourier: 3, chroma: 0.6}
+retrain: {steps: 3000, optimizer: muon, lr: 2e-3, weight_decay: 0.08, lr_ramp: 0.02, validations: 2, precision: bfloat16}

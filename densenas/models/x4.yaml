@@ -1,5 +1,6 @@
-# densenas retrain --config x4.yaml --data train
+# densenas retrain --config x4.yaml --data photos
 model: x2
 scale: 4
-data: {batch: 8, patch: 32, generated: 0.1, zooms: [0.9, 0.8, 0.7], recolour: 0.25}
-retrain: {steps: 40000, optimizer: muon, lr: 2e-3, weight_decay: 0.1, lr_ramp: 0.02, precision: bfloat16}
+data: {batch: 8, patch: 32, generated: 0.2, zooms: [0.85, 0.7, 0.5], recolour: 0.25, candidates: 3}
+loss: {fourier: 3, chroma: 0.4}
+retrain: {steps: 18000, optimizer: muon, lr: 2e-3, weight_decay: 0.08, lr_ramp: 0.02, validations: 5, precision: bfloat16}

@@ -21,7 +21,7 @@ from densenas.runs.overrides import from_file
 
 from toys import parameter_count
 
-LIMITS = {"x2": (2, 200_000), "x3": (3, 200_000), "x4": (4, 200_000), "x2-tiny": (2, 40_000)}
+LIMITS = {"x2": (2, 182_000), "x3": (3, 200_000), "x4": (4, 200_000), "x2-tiny": (2, 40_000)}
 LIMITS |= {f"x{scale}-photo": (scale, 200_000) for scale in (2, 3, 4)}
 each_model = pytest.mark.parametrize("card", cards(), ids=lambda card: card.name)
 
