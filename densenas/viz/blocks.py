@@ -14,8 +14,9 @@ WHOLE_NETWORK = "network"
 def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
     """The junctions of each block, by the path of its module, in the order in which blocks end."""
     held = Counter(module for name in genotype.junctions for module in enclosing(name))
+    layers = _layers_of_branches(genotype, held)
     homes = {
-        name: next((module for module in enclosing(name) if held[module] > 1), parent(name))
+        name: next((m for m in enclosing(name) if held[m] > 1 and m not in layers), parent(name))
         for name in genotype.junctions
     }
     modules = set(homes.values())
@@ -81,6 +82,20 @@ def relative(path: str, module: str) -> str:
     common = (module, *enclosing(module))
     endings = [path.removeprefix(f"{outer}.") for outer in enclosing(path) if outer in common]
     return next((ending for ending in endings if not ending.split(".")[0].isdecimal()), path)
+
+
+def _layers_of_branches(genotype: Genotype, held: Counter[str]) -> set[str]:
+    """Modules whose junctions lie side by side over the same sources, as a value and a gate do."""
+    branches = Counter(
+        (parent(name), tuple(sources))
+        for name, sources in genotype.junctions.items()
+        if not name.rpartition(".")[2].isdecimal()
+    )
+    return {
+        module
+        for (module, _), count in branches.items()
+        if 1 < count == held[module] < held[parent(module)]
+    }
 
 
 def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:

@@ -9,6 +9,7 @@ import densenas
 from densenas import DenseNASError, Genotype
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
+from densenas.search_spaces.gated import GatedNet
 from densenas.space.wiring import Wiring
 from densenas.viz.blocks import group_junctions
 from densenas.viz.graphs import plot
@@ -114,6 +115,15 @@ def test_the_overview_holds_every_block_and_connection(draw, crdn):
     assert list(group_junctions(crdn)) == [*inner, "cascade"]
     assert {"7 blocks", "27 of 27 connections kept", *group_junctions(crdn)} <= set(drawing.texts)
     assert sum(edge.get("class") == "edge full" for edge in drawing.groups("edge")) == 27
+
+
+def test_a_value_and_its_gate_are_drawn_in_the_block_around_them(draw):
+    genotype = Wiring(GatedNet(blocks=2, layers=2, channels=4, growth=4)).dense()
+    junctions = ["layer1.value", "layer1.gate", "layer2.value", "layer2.gate"]
+    assert group_junctions(genotype) == {
+        block: [f"{block}.{name}" for name in junctions] for block in ("blocks.0", "blocks.1")
+    }
+    assert {"6 of 6 connections kept", *junctions} <= set(draw(genotype, 1).texts)
 
 
 @pytest.mark.parametrize("block", ["cascade.crsdb2.rsdb1", "crsdb2.rsdb1", "4", 4])
