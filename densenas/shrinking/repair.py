@@ -22,6 +22,7 @@ HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
 
 STOPS_PER_RELEASE = 4
+"""Released pages must be faulted in again, so releasing them at every layer would be slow."""
 
 
 @torch.no_grad()

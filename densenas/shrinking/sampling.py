@@ -33,6 +33,8 @@ WITHIN_POOL = 0.4
 """A layer behind a global average has one row a sample, which is too few. It is given a row for
 each position instead: the average, moved this share of the way towards that position."""
 
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -99,7 +101,7 @@ def chunk_size(network: Network, samples: int) -> int:
 
 def release_free_memory() -> None:
     """glibc keeps the holes that activations leave between samples: a gigabyte on DenseNet-121."""
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -137,9 +139,12 @@ class Quotas:
         while self.block > NARROWEST_BLOCK and sum(map(self._bytes, layers)) > COVARIANCE_BYTES:
             self.block = self.block * 3 // 4
 
+    def _block_of(self, layer: Layer) -> float:
+        return min(self.block, _widest_block(layer))
+
     def _bytes(self, layer: Layer) -> float:
         features = layer.taps * len(layer.inputs)
-        return 4 * layer.groups * features * min(features, self.block, _widest_block(layer))
+        return 4 * layer.groups * features * min(features, self._block_of(layer))
 
     def rows(self, layer: Layer, chunk: int) -> float:
         return max(1.0, self._rates[layer] * self._scales[chunk])
@@ -148,8 +153,7 @@ class Quotas:
         """The indices of `features`, a mask of (taps, channels), divided by channel into blocks."""
         numbers = np.arange(features.size).reshape(features.shape)
         channels = np.flatnonzero(features.any(0))
-        block = min(self.block, _widest_block(layer))
-        count = min(math.ceil(features.sum() / block), len(channels))
+        count = min(math.ceil(features.sum() / self._block_of(layer)), len(channels))
         parts = np.array_split(channels, count) if count else []
         device = layer.weight.constant.device  # type: ignore[union-attr]
         return [torch.tensor(numbers[:, own][features[:, own]], device=device) for own in parts]
