@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 
 from densenas.errors import DenseNASError
 from densenas.settings import SettingError
-from densenas.tasks.sr.pairs import Pair
+from densenas.tasks.sr.pairs import Pair, refuse_own_reductions
 from densenas.tasks.sr.settings import Degradation, Kernel
 
 _PILLOW_CHROMA = {444: "4:4:4", 422: "4:2:2", 420: "4:2:0"}
@@ -47,11 +47,8 @@ def named(name: str) -> Degradation:
 
 
 def refuse_two_reductions(settings: Degradation, pairs: Sequence[Pair]) -> None:
-    if settings.reduces and any(pair.small_digest for pair in pairs):
-        raise DenseNASError(
-            "A kernel makes small images, but these images bring their own."
-            " Drop the kernel, or give the folder of large images alone."
-        )
+    if settings.reduces:
+        refuse_own_reductions(pairs, "A kernel")
 
 
 def degraded_pair(pair: Pair, settings: Degradation) -> Pair:

@@ -1,7 +1,9 @@
 """A large image with its small counterpart, and where such pairs come from."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +14,8 @@ from densenas.tasks.sr.bicubic import crop_to_multiple, reduce
 from densenas.tasks.sr.folders import Original
 from densenas.tasks.sr.images import read_rgb, read_rgb_alike
 from densenas.tasks.sr.thumbnails import related, thumbnail
+
+_COMPARED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,21 @@ def pair_of(name: str, large: np.ndarray, scale: int) -> Pair:
     cropped = crop_to_multiple(large, scale)
     small = reduce(large, scale) if scale > 1 and cropped.size else cropped[::scale, ::scale]
     return Pair(name, small, cropped, thumbnail(large), digest(large))
+
+
+def refuse_own_reductions(pairs: Iterable[Pair], setting: str) -> None:
+    """`setting` makes small images anew, which loses nothing where the supplied ones are bicubic.
+
+    One program makes those of a set, so a few stand for all.
+    """
+    for pair in islice((pair for pair in pairs if pair.small_digest), _COMPARED):
+        bicubic = reduce(pair.large, len(pair.large) // len(pair.small))
+        if np.abs(bicubic.astype(np.int16) - pair.small).max() > 1:
+            raise DenseNASError(
+                f"{setting} makes small images, but {pair.name} brings its own, which is not a "
+                "bicubic reduction. Drop the setting, or copy the large images to a folder with no "
+                "small ones beside it."
+            )
 
 
 def digest(pixels: np.ndarray) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from densenas.digests import text_digest
-from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import zoomed
 from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.pairs import Pair, pair_of
+from densenas.tasks.sr.pairs import Pair, pair_of, refuse_own_reductions
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,8 @@ def with_zooms(
     pairs: Sequence[Pair], zooms: Sequence[float], scale: int, patch: int, cache: Cache
 ) -> list[Pair]:
     """`pairs`, and each at each zoom at which it still holds a patch."""
-    if zooms and any(pair.small_digest for pair in pairs):
-        raise DenseNASError(
-            "data.zooms makes small images by bicubic reduction, but these images bring their own."
-            " Drop data.zooms, or give the folder of large images alone."
-        )
+    if zooms:
+        refuse_own_reductions(pairs, "data.zooms")
     copies = [Zoomed(pair, zoom) for pair in pairs for zoom in zooms if pair.side * zoom > patch]
     title = f"zooms {text_digest(copy.stamp() for copy in copies)}"
     return [*pairs, *(cache.pairs(title, copies, scale) if copies else [])]

@@ -11,8 +11,9 @@ from PIL import Image
 
 import densenas
 from densenas.errors import DenseNASError
-from densenas.tasks.sr.bicubic import Bicubic
+from densenas.tasks.sr.bicubic import Bicubic, reduce
 from densenas.tasks.sr.degradations import degraded, degraded_pair, named
+from densenas.tasks.sr.evaluation import ScoringSet
 from densenas.tasks.sr.pairs import pair_of
 from densenas.tasks.sr.patches import Patches
 from densenas.tasks.sr.settings import DataSettings, Degradation
@@ -127,8 +128,20 @@ def test_a_kernel_does_not_replace_small_images_of_ones_own(album, photo, save):
     for seed in range(4):
         save(folder / f"{seed}x2.png", photo(seed, 32, 32))
     SuperResolution(2, DataSettings(train=folder, jpeg=80))
-    with pytest.raises(DenseNASError, match="bring their own"):
+    with pytest.raises(DenseNASError, match="brings its own"):
         SuperResolution(2, DataSettings(train=folder, kernels="box"))
+
+
+def test_supplied_bicubic_reductions_change_nothing(tmp_path, photo, save):
+    for seed in range(4):
+        save(tmp_path / "alone" / f"{seed}.png", photo(seed))
+        save(tmp_path / "set" / "HR" / f"{seed}.png", photo(seed))
+        save(tmp_path / "set" / "LR_bicubic" / "X2" / f"{seed}x2.png", reduce(photo(seed), 2))
+    folders = tmp_path / "alone", tmp_path / "set" / "HR"
+    sets = [ScoringSet(folder, 2, degradation=named("box")) for folder in folders]
+    assert sets[0].score(Bicubic(2)).per_image == sets[1].score(Bicubic(2)).per_image
+    data = [DataSettings(train=folder, patch=8, kernels="box", zooms=0.8) for folder in folders]
+    assert all(map(torch.equal, *(next(SuperResolution(2, d).batches("all", 0)) for d in data)))
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_zooms_are_refused_where_they_would_replace_the_users_small_images(tmp_p
     for seed in range(3):
         save(tmp_path / "hr" / f"{seed}.png", photo(seed))
         save(tmp_path / "lr" / f"{seed}.png", photo(seed)[::2, ::2])
-    with pytest.raises(DenseNASError, match="bring their own"):
+    with pytest.raises(DenseNASError, match="brings its own"):
         SuperResolution(2, DataSettings(train=tmp_path, patch=8, zooms=0.8))
 
 
