@@ -8,7 +8,7 @@ from typing import BinaryIO
 from PIL.TiffImagePlugin import TiffImageFile
 
 from densenas.models import PHOTO
-from densenas.tasks.sr.compression import compression_of
+from densenas.tasks.sr.compression import jpeg_quality
 
 CLEAN_FROM_QUALITY = {2: 95, 3: 99, 4: 99}
 """By scale. The clean models score higher from 95 up, but at ×4 still draw scratches in foliage."""
@@ -20,8 +20,8 @@ def suited_to(path: Path, scale: int) -> str:
 
 
 def _has_artefacts(path: Path, clean_from: int) -> bool:
-    if jpeg := compression_of(path):
-        return jpeg.quality < clean_from
+    if quality := jpeg_quality(path):
+        return quality < clean_from
     with suppress(OSError, SyntaxError, ValueError), path.open("rb") as file:
         head = file.read(12)
         if head[8:] == b"WEBP":

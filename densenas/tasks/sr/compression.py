@@ -1,7 +1,6 @@
 """What a JPEG file says of its own compression. Nothing here needs torch or decodes pixels."""
 
 import io
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -9,32 +8,22 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-_SAMPLINGS = {(1, 1): "4:4:4", (2, 1): "4:2:2", (1, 2): "4:4:0", (4, 1): "4:1:1"}
 
+def jpeg_quality(path: Path) -> int | None:
+    """From 1 to 100: the libjpeg quality whose luma table is nearest to the file's.
 
-@dataclass(frozen=True)
-class Compression:
-    quality: int
-    """From 1 to 100: the libjpeg quality whose luma table is nearest to the file's."""
-
-    chroma: str
-    """4:4:4 (also for grey), 4:2:2, 4:4:0, 4:1:1, or 4:2:0 (also for anything coarser)."""
-
-
-def compression_of(path: Path) -> Compression | None:
-    """None unless the file is a JPEG with a readable header, whatever its suffix."""
+    None unless the file is a JPEG with a readable header, whatever its suffix.
+    """
     try:
         with JpegImageFile(path) as jpeg:
-            _, across, down, table = jpeg.layer[0]
-            _, chroma_across, chroma_down, _ = jpeg.layer[min(1, len(jpeg.layer) - 1)]
+            *_, table = jpeg.layer[0]
             steps = np.maximum(jpeg.quantization[table], 1)
-            sampling = across // chroma_across, down // chroma_down
-    except (OSError, SyntaxError, ValueError, LookupError, ZeroDivisionError):
+    except (OSError, SyntaxError, ValueError, LookupError):
         return None
     # Cameras and editors have tables of their own. Most of a picture is in the low frequencies.
     frequencies = np.add.outer(range(8), range(8)).ravel()
     distances = np.square(np.log(_libjpeg_tables() / steps)) @ (1 / (1 + frequencies))
-    return Compression(int(distances.argmin()) + 1, _SAMPLINGS.get(sampling, "4:2:0"))
+    return int(distances.argmin()) + 1
 
 
 @cache
