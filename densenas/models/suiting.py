@@ -1,5 +1,6 @@
 """Which shipped model suits a file, from what the file says of its own compression."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,16 +11,17 @@ from PIL.TiffImagePlugin import TiffImageFile
 from densenas.models import PHOTO
 from densenas.tasks.sr.compression import jpeg_quality
 
-CLEAN_FROM_QUALITY = {2: 95, 3: 99, 4: 99}
-"""By scale. The clean models score higher from 95 up, but at ×4 still draw scratches in foliage."""
+CLEAN_FROM_QUALITY = {2: 95}
+"""By scale. Above ×2, a clean model draws scratches on skin even in a JPEG of quality 100."""
 
 
 def suited_to(path: Path, scale: int) -> str:
     """A shipped model's name. A file that cannot be read is left for its reader to refuse."""
-    return f"x{scale}{PHOTO if _has_artefacts(path, CLEAN_FROM_QUALITY[scale]) else ''}"
+    clean_from = CLEAN_FROM_QUALITY.get(scale, math.inf)
+    return f"x{scale}{PHOTO if _has_artefacts(path, clean_from) else ''}"
 
 
-def _has_artefacts(path: Path, clean_from: int) -> bool:
+def _has_artefacts(path: Path, clean_from: float) -> bool:
     if quality := jpeg_quality(path):
         return quality < clean_from
     with suppress(OSError, SyntaxError, ValueError), path.open("rb") as file:

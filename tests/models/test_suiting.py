@@ -29,7 +29,7 @@ PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + b
 def test_content_decides_and_not_the_suffix(tmp_path, kind, options, lossy):
     for name in ("a.png", "a.jpg"):
         Image.fromarray(skimage.data.chelsea()[:32, :32]).save(tmp_path / name, kind, **options)
-        assert suited_to(tmp_path / name, 3) == ("x3-photo" if lossy else "x3")
+        assert suited_to(tmp_path / name, 2) == ("x2-photo" if lossy else "x2")
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xd8\xff", b"RIFF\0\0\0\0WEBPVP", b"II*\0\xff"])
@@ -38,8 +38,10 @@ def test_a_damaged_file_is_left_for_its_reader(tmp_path, content):
     assert suited_to(tmp_path / "a.jpg", 2) == suited_to(tmp_path / "missing", 2) == "x2"
 
 
-@pytest.mark.parametrize(("scale", "clean_from"), [(2, 95), (3, 99), (4, 99)])
-def test_the_finest_jpegs_count_as_clean(tmp_path, scale, clean_from):
-    for quality, name in {clean_from - 1: f"x{scale}-photo", clean_from: f"x{scale}"}.items():
-        Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", quality=quality)
-        assert suited_to(tmp_path / "a.jpg", scale) == name
+@pytest.mark.parametrize(
+    ("scale", "quality", "name"),
+    [(2, 94, "x2-photo"), (2, 95, "x2"), (3, 100, "x3-photo"), (4, 100, "x4-photo")],
+)
+def test_the_finest_jpegs_count_as_clean_only_at_x2(tmp_path, scale, quality, name):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", quality=quality)
+    assert suited_to(tmp_path / "a.jpg", scale) == name
