@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import skimage
 import torch
+import yaml
 from PIL import Image
 
 import densenas as library
@@ -83,6 +84,8 @@ def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
     options = ("--preset", "smoke", "--steps", 2, "--data", pictures, "--json")
     summary = densenas("retrain", "--model", card.name, *options).json
     assert (summary["retrained"]["steps"], summary["derived"]["params"]) == (2, card.params)
+    data = yaml.safe_load(Path(summary["run"], "config.yaml").read_text())["data"]
+    assert data.get("jpeg") == ([35, 100] if card.name.endswith(models.PHOTO) else None)
 
 
 def test_they_are_small_and_go_into_the_wheel():
