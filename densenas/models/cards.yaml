@@ -2,11 +2,11 @@ x2:
   scale: 2
   params: 181580
   multi_adds: 41309798400
-  psnr: {Set5: 37.71, Set14: 33.44, GB82: 38.58}
+  psnr: {Set5: 37.73, Set14: 33.47, GB82: 38.63}
   data: &data >-
     CID22 (Cloudinary, Sneyers et al.; CC BY-SA 4.0), CLIC 2025 (Unsplash licence), Kodak (Eastman
     Kodak; unrestricted) and generated images. All allow commercial use.
-  compute: 82 minutes of one CPU core
+  compute: 290 minutes of one CPU core
 x3:
   scale: 3
   params: 185915
@@ -20,7 +20,7 @@ x4:
   multi_adds: 10924646400
   psnr: {Set5: 31.78, Set14: 28.41, GB82: 32.42}
   data: *data
-  compute: 29 minutes of one CPU core, after those of x2
+  compute: 29 minutes of one CPU core, after the first 82 of x2
 x2-tiny:
   scale: 2
   params: 39916
@@ -34,7 +34,7 @@ x2-photo:
   multi_adds: 41309798400
   psnr: {Set5: 35.66, Set14: 32.07, GB82: 36.63}
   data: *data
-  compute: 8 minutes of one CPU core, after those of x2
+  compute: 8 minutes of one CPU core, after the first 82 of x2
 x3-photo:
   scale: 3
   params: 185915

@@ -1,5 +1,4 @@
-# densenas retrain --config x2-photo.yaml --data photos
-model: x2
+# densenas retrain --config x2-photo.yaml --data photos --model RUN, where RUN is that of x2-start.yaml
 scale: 2
 data:
   batch: 8

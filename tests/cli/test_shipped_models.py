@@ -96,7 +96,7 @@ def test_they_are_small_and_go_into_the_wheel():
     assert "densenas.models" in setuptools["packages"]
     assert [path for path in files if not any(map(path.match, patterns))] == []
     assert sum(path.stat().st_size for path in files) <= 6_000_000
-    assert {path.stem for path in files} == {*LIMITS, "cards"}
+    assert {path.stem for path in files} == {*LIMITS, "x2-start", "cards"}
 
 
 def test_they_are_listed_without_torch(densenas):
