@@ -23,11 +23,11 @@ x4:
   compute: 29 minutes of one CPU core, after the first 82 of x2
 x2-tiny:
   scale: 2
-  params: 39916
-  multi_adds: 9005875200
-  psnr: {Set5: 37.51, Set14: 33.14, GB82: 38.19}
+  params: 34028
+  multi_adds: 7649280000
+  psnr: {Set5: 37.45, Set14: 33.10, GB82: 38.16}
   data: *data
-  compute: 31 minutes of one CPU core
+  compute: 20 minutes of one CPU core
 x2-photo:
   scale: 2
   params: 181580
