@@ -19,8 +19,9 @@ from densenas.shrinking.controls import rule_of_thumb
 from densenas.space.derived import untrained
 from densenas.space.wiring import Wiring
 from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.tasks.sr.settings import LossSettings
 
-RECIPE = {"optimizer": "muon", "lr": 5e-3, "validations": 1, "device": "cpu"}
+RECIPE = {"optimizer": "muon", "lr": 5e-3, "weight_decay": 0.1, "validations": 1, "device": "cpu"}
 
 
 def asdcb() -> nn.Module:
@@ -28,16 +29,17 @@ def asdcb() -> nn.Module:
     return untrained(supernet, rule_of_thumb(Wiring(supernet)))
 
 
-def gated_supernet(gain: float) -> GatedNet:
-    return GatedNet(blocks=1, layers=6, channels=16, growth=24, gain=gain)
+def gated_supernet() -> GatedNet:
+    """That of the shipped `x2-tiny`."""
+    return GatedNet(blocks=2, layers=5, channels=16, growth=16, gain=8)
 
 
-def gated_by_hand(gain: float) -> nn.Module:
-    """Besides the stream, a value reads the two layers before it, and a gate the one."""
-    wiring, junctions = Wiring(supernet := gated_supernet(gain)), {}
+def gated_by_hand() -> nn.Module:
+    """Each value and gate reads the stream and the layer before."""
+    wiring, junctions = Wiring(supernet := gated_supernet()), {}
     for name, junction in wiring.junctions.items():
         stream, *layers = junction.sources
-        read = [stream, *layers[-2 if name.endswith("value") else -1 :]]
+        read = [stream, *layers[-1:]]
         junctions[name] = {s: "full" if s in read else "cut" for s in junction.sources}
     return untrained(supernet, wiring.genotype(junctions))
 
@@ -57,24 +59,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--gain", type=float, default=4.0)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    task = densenas.SuperResolution(2, densenas.DataSettings(train=args.train, patch=32))
+    data = densenas.DataSettings(train=args.train, patch=32, candidates=3)
+    task = densenas.SuperResolution(2, data, loss=LossSettings(fourier=3))
     test = ScoringSet(args.test, 2)
-    slower = step_seconds(gated_by_hand(args.gain), task) / step_seconds(asdcb(), task)
+    slower = step_seconds(gated_by_hand(), task) / step_seconds(asdcb(), task)
     search_steps = args.steps // 4
 
     def searched(seed: int) -> nn.Module:
-        supernet, budget = gated_supernet(args.gain), parameters(gated_by_hand(args.gain))
+        supernet, budget = gated_supernet(), parameters(gated_by_hand())
         densenas.search(supernet, task, steps=search_steps, patience=1, seed=seed, **RECIPE)
-        return densenas.derive(supernet, task, budget=budget, seed=seed).model
+        return densenas.derive(supernet, task, budget=budget, moves=["connection"], seed=seed).model
 
     contenders = {
         "asdcb, rule of thumb": (lambda _: asdcb(), round(args.steps * slower)),
-        "gated, by hand": (lambda _: gated_by_hand(args.gain), args.steps),
+        "gated, by hand": (lambda _: gated_by_hand(), args.steps),
         "gated, searched": (searched, args.steps - search_steps),
     }
     for seed in range(args.seeds):
