@@ -11,9 +11,9 @@ x3:
   scale: 3
   params: 185915
   multi_adds: 18772899840
-  psnr: {Set5: 33.96, Set14: 30.12, GB82: 34.58}
+  psnr: {Set5: 34.00, Set14: 30.15, GB82: 34.65}
   data: *data
-  compute: 15 minutes of one CPU core, after those of x2
+  compute: 22 minutes of one CPU core, after those of x2
 x4:
   scale: 4
   params: 191984
@@ -39,9 +39,9 @@ x3-photo:
   scale: 3
   params: 185915
   multi_adds: 18772899840
-  psnr: {Set5: 32.40, Set14: 29.16, GB82: 33.14}
+  psnr: {Set5: 32.43, Set14: 29.20, GB82: 33.17}
   data: *data
-  compute: 4 minutes of one CPU core, after those of x3
+  compute: 3 minutes of one CPU core, after those of x3
 x4-photo:
   scale: 4
   params: 191984
