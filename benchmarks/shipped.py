@@ -52,7 +52,7 @@ def gain(folder: Path, scale: int, quality: int, kernel: Image.Resampling) -> fl
 @torch.no_grad()
 def times(checkout: Path) -> None:
     tensor = torch.rand(1, 3, 256, 256)
-    picture = np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)
+    picture = np.random.default_rng(0).integers(0, 256, (1080, 1440, 3), np.uint8)
     for name in models.NAMES:
         if not (file := checkout / "densenas/models" / models.file_of(name).name).exists():
             continue
@@ -61,10 +61,13 @@ def times(checkout: Path) -> None:
         for enlarger in enlargers:
             enlarger.expect(12_000_000)
         plain = side_by_side(*(partial(network, tensor) for network in pair), 15)
-        tiled = side_by_side(*(partial(enlarger, picture) for enlarger in enlargers), 3)
+        small, large = (
+            side_by_side(*(partial(enlarger, pixels) for enlarger in enlargers), rounds)
+            for pixels, rounds in [(picture[:600, :800], 7), (picture, 3)]
+        )
         print(
-            f"{name}: {1 / plain.speed_up:.2f} of the time as a module, "
-            f"{1 / tiled.speed_up:.2f} in upscale's tiles",
+            f"{name}: {1 / plain.speed_up:.2f} of the time as a module; in upscale's tiles, "
+            f"{1 / small.speed_up:.2f} at 800×600 and {1 / large.speed_up:.2f} at 1440×1080",
             flush=True,
         )
 
