@@ -85,9 +85,10 @@ def upscale(
     from densenas.tasks.sr.upscaling import ModelFor, upscale_path
 
     network: ModelFor
+    chosen: dict[str, str] = {}
     if model is None and run is None:
         scale = scale or DEFAULT_SCALE
-        network = suited_upscalers(scale, space, device, session)
+        network = suited_upscalers(scale, space, device, session, chosen)
     else:
         name = model_name(model, run, session)
         scale, upscalers = open_upscalers([name], scale, space, device)
@@ -100,4 +101,4 @@ def upscale(
     session.status = 1 if failed else 0
     what = done.written[0] if len(done.written) == 1 else f"{len(done.written)} pictures to {out}"
     document = {"written": done.written, "skipped": done.skipped, "failed": failed}
-    return document, lambda: say(f"Wrote {what}")
+    return document | {"models": chosen}, lambda: say(f"Wrote {what}")

@@ -43,9 +43,12 @@ def open_upscalers(
 
 
 def suited_upscalers(
-    scale: int, space: str | None, device: str, session: Session
+    scale: int, space: str | None, device: str, session: Session, chosen: dict[str, str]
 ) -> Callable[[Path], nn.Module]:
-    """Gives the shipped model that suits a file. The newest run's may be a throw-away."""
+    """Gives the shipped model that suits a file, and enters its name in `chosen`.
+
+    The newest run's model is no default, as it may be a throw-away.
+    """
     if models.for_scale(scale) is None:
         raise DenseNASError(
             f"No shipped model enlarges ×{scale}. See 'densenas models', or give a --model of that "
@@ -62,4 +65,4 @@ def suited_upscalers(
         file = str(models.file_of(name))
         return open_upscalers([file], scale, space, device)[1][file][0]
 
-    return lambda path: opened(suited_to(path, scale))
+    return lambda path: opened(chosen.setdefault(str(path), suited_to(path, scale)))

@@ -133,8 +133,9 @@ def test_each_file_of_a_folder_gets_its_own_model(densenas):
     Path("in").mkdir()
     for name in ("a.jpg", "b.png", "c.jpg"):
         Image.fromarray(skimage.data.chelsea()[100:124, 150:174]).save(Path("in", name))
-    said = densenas("upscale", "in", "--out", "auto").err
-    assert said.count("model x2-photo,") == said.count("model x2.") == 1
+    done = densenas("upscale", "in", "--out", "auto", "--json")
+    assert done.err.count("model x2-photo,") == done.err.count("model x2.") == 1
+    assert done.json["models"] == {"in/a.jpg": "x2-photo", "in/b.png": "x2", "in/c.jpg": "x2-photo"}
     for model, suited in {"x2": {"b.png"}, "x2-photo": {"a.jpg", "c.jpg"}}.items():
         densenas("upscale", "in", "--out", f"by-{model}", "--model", model)
         made = Path(f"by-{model}").glob("[a-c].*")

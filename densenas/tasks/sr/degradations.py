@@ -1,7 +1,6 @@
 """What happens to real pictures: other reductions, blur, noise and JPEG, in that order."""
 
 import io
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -11,7 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from densenas.errors import DenseNASError
 from densenas.settings import SettingError
-from densenas.tasks.sr.pairs import Pair, refuse_own_reductions
+from densenas.tasks.sr.pairs import Pair
 from densenas.tasks.sr.settings import Degradation, Kernel
 
 _PILLOW_CHROMA = {444: "4:4:4", 422: "4:2:2", 420: "4:2:0"}
@@ -46,16 +45,10 @@ def named(name: str) -> Degradation:
         raise DenseNASError(f"'{name}' is no degradation: {error}") from None
 
 
-def refuse_two_reductions(settings: Degradation, pairs: Sequence[Pair]) -> None:
-    if settings.reduces:
-        refuse_own_reductions(pairs, "A kernel")
-
-
 def degraded_pair(pair: Pair, settings: Degradation) -> Pair:
     """For scoring: the draw is seeded by the picture, so every model meets the same input."""
     if not settings.degrades:
         return pair
-    refuse_two_reductions(settings, [pair])
     random = np.random.default_rng(int(pair.digest, 16))
     return replace(pair, small=degraded(pair.small, pair.large, settings, random))
 

@@ -13,6 +13,7 @@ from densenas.tasks.sr.cache import Cache, Progress
 from densenas.tasks.sr.dataset import read_folders, scorable
 from densenas.tasks.sr.degradations import degraded_pair
 from densenas.tasks.sr.metrics import mean_scores, score
+from densenas.tasks.sr.pairs import refuse_own_reductions
 from densenas.tasks.sr.settings import Degradation
 from densenas.tasks.sr.tiling import Enlarger
 from densenas.text import listed
@@ -52,6 +53,8 @@ class ScoringSet:
         self.notes = notes + more_notes
         self.fingerprint = text_digest(sorted(pair.content for pair in self.pairs))
         if degradation is not None:
+            if degradation.reduces:
+                refuse_own_reductions(self.pairs, "A kernel")
             self.pairs = [degraded_pair(pair, degradation) for pair in self.pairs]
             self.fingerprint = text_digest([self.fingerprint, degradation])
 

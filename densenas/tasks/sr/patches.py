@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.tasks.sr.degradations import degraded, refuse_two_reductions
+from densenas.tasks.sr.degradations import degraded
 from densenas.tasks.sr.pairs import Pair
 from densenas.tasks.sr.settings import Degradation
 
@@ -66,9 +66,6 @@ class Patches:
     degradation: Degradation = _CLEAN
     candidates: int = 1
     """Each patch is the most detailed of this many."""
-
-    def __post_init__(self) -> None:
-        refuse_two_reductions(self.degradation, self.pairs)
 
     def cut(self, batch: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale

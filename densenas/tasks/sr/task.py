@@ -17,7 +17,7 @@ from densenas.tasks.sr.dataset import Dataset
 from densenas.tasks.sr.degradations import degraded_pair
 from densenas.tasks.sr.leaves import dead_leaves
 from densenas.tasks.sr.metrics import mean_scores, score, smallest_side
-from densenas.tasks.sr.pairs import Pair
+from densenas.tasks.sr.pairs import Pair, refuse_own_reductions
 from densenas.tasks.sr.patches import Crops, Patches, cut_ahead
 from densenas.tasks.sr.settings import DataSettings, LossSettings
 from densenas.tasks.sr.tiling import Enlarger
@@ -67,6 +67,11 @@ class SuperResolution(BaseTask):
         side = data.patch if data.patch_of == "small" else max(data.patch // scale, 1)
         reduction, cache = self._reduction(), Cache(data.cache, progress)
         self._images = images = Dataset(data, reduction, side, cache)
+        if data.zooms or data.reduces:
+            setting = "data.zooms" if data.zooms else "data.kernels"
+            refuse_own_reductions(images.weights + images.alpha, setting)
+        if data.reduces:  # Validation images may be another set.
+            refuse_own_reductions(images.validation, "data.kernels")
         leaves = dead_leaves(side * reduction) if data.generated else []
         generated = cache.pairs(leaves[0].stamp(), leaves, reduction) if leaves else []
         weights, alpha = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from densenas.digests import text_digest
 from densenas.tasks.sr.bicubic import zoomed
 from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.pairs import Pair, pair_of, refuse_own_reductions
+from densenas.tasks.sr.pairs import Pair, pair_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,6 @@ def with_zooms(
     pairs: Sequence[Pair], zooms: Sequence[float], scale: int, patch: int, cache: Cache
 ) -> list[Pair]:
     """`pairs`, and each at each zoom at which it still holds a patch."""
-    if zooms:
-        refuse_own_reductions(pairs, "data.zooms")
     copies = [Zoomed(pair, zoom) for pair in pairs for zoom in zooms if pair.side * zoom > patch]
     title = f"zooms {text_digest(copy.stamp() for copy in copies)}"
     return [*pairs, *(cache.pairs(title, copies, scale) if copies else [])]

@@ -128,8 +128,11 @@ def test_a_kernel_does_not_replace_small_images_of_ones_own(album, photo, save):
     for seed in range(4):
         save(folder / f"{seed}x2.png", photo(seed, 32, 32))
     SuperResolution(2, DataSettings(train=folder, jpeg=80))
+    for data in ({"train": folder}, {"val": folder}):
+        with pytest.raises(DenseNASError, match="brings its own"):
+            SuperResolution(2, DataSettings(**data, kernels="box"))
     with pytest.raises(DenseNASError, match="brings its own"):
-        SuperResolution(2, DataSettings(train=folder, kernels="box"))
+        ScoringSet(folder, 2, degradation=named("box"))
 
 
 def test_supplied_bicubic_reductions_change_nothing(tmp_path, photo, save):
