@@ -63,7 +63,7 @@ def times(checkout: Path) -> None:
         plain = side_by_side(*(partial(network, tensor) for network in pair), 15)
         small, large = (
             side_by_side(*(partial(enlarger, pixels) for enlarger in enlargers), rounds)
-            for pixels, rounds in [(picture[:600, :800], 7), (picture, 3)]
+            for pixels, rounds in [(picture[:600, :800], 15), (picture, 9)]
         )
         print(
             f"{name}: {1 / plain.speed_up:.2f} of the time as a module; in upscale's tiles, "

@@ -13,6 +13,7 @@ MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
 
 ODD_SIDE = 13
+_GRAINS = (1, 4, 16)
 
 
 @contextmanager
@@ -82,3 +83,22 @@ def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
             if spread < room:
                 return spread
     return MAX_REACH
+
+
+def cut_errors(model: nn.Module, reach: int, grid: int) -> list[float]:
+    """The most that cutting a picture changes the output, at each distance up to `reach`.
+
+    The picture is black and white noise, fine to coarse, which is harsher than a photograph.
+    """
+    half, width = (-(-side // grid) * grid for side in (reach, 2 * _GRAINS[-1]))
+    draws = noise(max(2 * half, width)).round()
+    grains = [draws.repeat_interleave(n, 2).repeat_interleave(n, 3) for n in _GRAINS]
+    picture = torch.cat([grain[..., : 2 * half, :width] for grain in grains], 3)
+    errors = []
+    for axis in (2, 3):
+        images = placed_like(model, picture.transpose(2, axis).contiguous())
+        parts = [model(part.contiguous().clone()) for part in images.chunk(2, axis)]
+        change = (torch.cat(parts, axis) - model(images)).abs().movedim(axis, 0)
+        before, after = change.reshape(2, half, -1).amax(2)
+        errors += [before.flip(0), after]
+    return torch.stack(errors).amax(0)[:reach].tolist()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from densenas.graph.running import Layout, placed_like
 from densenas.tasks.sr.cache import Progress
 from densenas.tasks.sr.images import white_of
 from densenas.tasks.sr.probing import (
+    MAX_REACH,
     ODD_SIDE,
+    cut_errors,
     evaluating,
     follows_shifts,
     noise,
@@ -27,9 +29,12 @@ from densenas.tasks.sr.probing import (
 _WHOLE_PIXELS = 384**2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
+_UNSEEN = 1 / 16
+"""The share of a level that a cut may change on the probe. Stripes change several times as much."""
+
 _TORCH_TILE = 256
-_ONNX_TILE = 370
-"""ONNX Runtime reuses its memory, and its 1×1 convolutions are quicker above 2¹⁷ pixels."""
+_ONNX_TILE = 144
+"""Its activations stay in the CPU's cache, which saves more than the extra overlap costs."""
 
 _WORTH_TRACING = 8e10
 """Pixels × parameters, about the multiply-adds, from which ONNX Runtime repays its start on one
@@ -75,20 +80,24 @@ class Enlarger:
             if network := in_onnx_runtime(self.model, example, check):
                 self._network, self._side = network, _ONNX_TILE
 
-    @property
-    def overlap(self) -> int:
-        return self._seams[0]
+    def overlap(self, white: int = 255) -> int:
+        """How far a cut shows, in pictures whose levels go up to `white`."""
+        errors, grid = self._seams
+        unseen = takewhile(lambda error: error < _UNSEEN / white, reversed(errors))
+        return _rounded_up(len(errors) - len(list(unseen)), grid)
 
     @cached_property
-    def _seams(self) -> tuple[int, int]:
-        """The overlap, and the grid on which the edges of tiles must lie."""
+    def _seams(self) -> tuple[list[float], int]:
+        """The error at each distance from a cut, and the grid on which cuts must lie."""
         # A strided model may take any size, and still give other values when shifted off its grid.
         grid = math.lcm(self.multiple, 8)
         with evaluating(self.model):
-            overlap = reach(self.model, self.scale, grid)
-            if self.multiple == 1 and follows_shifts(self.model, self.scale, overlap):
+            far = reach(self.model, self.scale, grid)
+            # Noise is alike all over, so it hides the seams of a model that pools the whole image.
+            errors = cut_errors(self.model, far, grid) if 0 < far < MAX_REACH else [math.inf] * far
+            if self.multiple == 1 and follows_shifts(self.model, self.scale, far):
                 grid = 1
-        return _rounded_up(overlap, grid), grid
+        return errors, grid
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width, channels = pixels.shape
@@ -105,7 +114,7 @@ class Enlarger:
         self.expect(height * width)
         white = white_of(pixels)
         whole = self.tile is None and height * width <= _WHOLE_PIXELS
-        rows, columns = self._spans(height, whole), self._spans(width, whole)
+        rows, columns = (self._spans(length, whole, white) for length in (height, width))
         for row, (read_rows, keep_rows, write_rows) in enumerate(rows):
             shape = write_rows.stop - write_rows.start, width * self.scale, channels
             band = np.empty(shape, pixels.dtype)
@@ -116,9 +125,9 @@ class Enlarger:
                     progress(done, len(rows) * len(columns))
             yield band
 
-    def _spans(self, length: int, whole: bool) -> list[tuple[slice, slice, slice]]:
+    def _spans(self, length: int, whole: bool, white: int) -> list[tuple[slice, slice, slice]]:
         """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
-        overlap, grid = (0, 1) if whole else self._seams
+        overlap, grid = (0, 1) if whole else (self.overlap(white), self._seams[1])
         longest = length if whole else self.tile or min(max(4 * overlap, self._side), 512)
         step = _rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
         spans = []

@@ -169,7 +169,12 @@ def _bands(picture: Picture, enlarge: Enlarger, progress: Progress | None) -> It
     scale, bits = enlarge.scale, 8 * picture.pixels.itemsize
     if isinstance(enlarge.model, Bicubic):
         enlarge = Enlarger(Bicubic(scale, bits), scale)
-    bands = enlarge.bands(_bled(picture) if picture.has_alpha else picture.colour, progress)
+    colour = _bled(picture) if picture.has_alpha else picture.colour
+    if all((row == row[:, :1]).all() for row in colour):  # A network would tint a dithered grey.
+        grey = enlarge.bands(colour[..., :1], progress)
+        bands: Iterator[np.ndarray] = (band.repeat(colour.shape[2], 2) for band in grey)
+    else:
+        bands = enlarge.bands(colour, progress)
     if not picture.has_extra_band:
         yield from bands
         return

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import skimage
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,7 +66,7 @@ def test_reach_sees_through_dead_relus_and_zero_weights():
 
 
 def test_a_model_that_sees_everything_gets_the_widest_overlap(nearest):
-    assert Enlarger(nn.Sequential(nn.GroupNorm(1, 3), nearest), 2).overlap == MAX_REACH
+    assert Enlarger(nn.Sequential(nn.GroupNorm(1, 3), nearest), 2).overlap() == MAX_REACH
 
 
 @pytest.mark.parametrize(
@@ -129,10 +130,26 @@ def test_an_output_that_is_not_finite_never_becomes_a_picture():
 def test_tiles_overlap_by_the_reach_and_no_more():
     model, sides = plain(3), []
     enlarge = Enlarger(model, 2, tile=20)
-    assert enlarge.overlap == 3
+    assert enlarge.overlap() == 3
     model.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[3]))
     enlarge(noise(1, 45))
     assert sides == [18, 21, 18]
+
+
+def stripes(height, width, down, across):
+    rows, columns = np.indices((height, width))
+    return ((down * rows + across * columns) % 2).astype(np.uint8)[..., None].repeat(3, 2) * 255
+
+
+@pytest.mark.parametrize("name", ["x2", "x4-photo"])
+def test_the_overlap_is_only_what_the_bit_depth_needs(name):
+    model, scale = densenas.load(name), int(name[1])
+    tiled = Enlarger(model, scale, tile=32)
+    assert tiled.overlap() < tiled.overlap(65535) < reach(model, scale, 8)
+    harsh = [stripes(64, 16, *slope) for slope in [(0, 1), (1, 0), (1, 1)]]
+    pixels = np.hstack([*harsh, skimage.data.astronaut()[80:144, 200:216]])
+    for picture in (pixels, pixels.astype(np.uint16) * 257):
+        assert np.abs(tiled(picture).astype(int) - Enlarger(model, scale)(picture)).max() <= 1
 
 
 def watched(enlarge):

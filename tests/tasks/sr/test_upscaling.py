@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from torch import nn
 
+import densenas
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.tasks.sr.images import read_rgb
@@ -243,3 +244,13 @@ def test_a_full_disk_is_named(tmp_path, photo, save, nearest, monkeypatch):
     with pytest.raises(DenseNASError, match=r"out\.png cannot be written"):
         upscale_path(nearest, 2, source, tmp_path / "out.png")
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_grey_saved_as_colour_gives_what_a_grey_file_gives(tmp_path, photo, mode):
+    dithered, model = Image.fromarray(photo(0, 24, 24)).convert("1"), densenas.load("x2")
+    for kind in ("L", mode):
+        dithered.convert(kind).save(tmp_path / f"{kind}.png")
+        upscale_path(model, 2, tmp_path / f"{kind}.png", tmp_path / "out")
+    grey, colour = (Image.open(tmp_path / "out" / f"{kind}.png") for kind in ("L", mode))
+    assert np.array_equal(grey.convert("RGB"), colour.convert("RGB"))
