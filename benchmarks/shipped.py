@@ -51,7 +51,7 @@ def gain(folder: Path, scale: int, quality: int, kernel: Image.Resampling) -> fl
 
 @torch.no_grad()
 def times(checkout: Path) -> None:
-    tensor = torch.rand(1, 3, 256, 256)
+    tensors = [torch.rand(1, 3, *size) for size in [(64, 64), (128, 128), (256, 256), (360, 640)]]
     picture = np.random.default_rng(0).integers(0, 256, (1080, 1440, 3), np.uint8)
     for name in models.NAMES:
         if not (file := checkout / "densenas/models" / models.file_of(name).name).exists():
@@ -60,13 +60,14 @@ def times(checkout: Path) -> None:
         enlargers = [Enlarger(network, int(name[1]), frozen=True) for network in pair]
         for enlarger in enlargers:
             enlarger.expect(12_000_000)
-        plain = side_by_side(*(partial(network, tensor) for network in pair), 15)
+        plain = [side_by_side(*(partial(network, x) for network in pair), 9) for x in tensors]
+        shares = ", ".join(f"{1 / timing.speed_up:.2f}" for timing in plain)
         small, large = (
             side_by_side(*(partial(enlarger, pixels) for enlarger in enlargers), rounds)
             for pixels, rounds in [(picture[:600, :800], 15), (picture, 9)]
         )
         print(
-            f"{name}: {1 / plain.speed_up:.2f} of the time as a module; in upscale's tiles, "
+            f"{name}: {shares} of the time as a module, from 64×64 up; in upscale's tiles, "
             f"{1 / small.speed_up:.2f} at 800×600 and {1 / large.speed_up:.2f} at 1440×1080",
             flush=True,
         )

@@ -93,7 +93,8 @@ class GatedNet(nn.Module):
         self.tail = Reconstruction(channels, scale, tail, tail_channels, zero_start=True)
 
     def forward(self, image: Tensor) -> Tensor:
-        x = self.head(image) * self.gain
+        # In PyTorch's default layout, the depthwise filters make the network twice as slow.
+        x = self.head(image.contiguous(memory_format=torch.channels_last)) * self.gain
         for block in self.blocks:
             x = block(x)
-        return self.tail(x * (1 / self.gain), image)
+        return self.tail(x * (1 / self.gain), image).contiguous()
