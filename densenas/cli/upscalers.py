@@ -65,4 +65,8 @@ def suited_upscalers(
         file = str(models.file_of(name))
         return open_upscalers([file], scale, space, device)[1][file][0]
 
-    return lambda path: opened(chosen.setdefault(str(path), suited_to(path, scale)))
+    def suited(path: Path) -> nn.Module:
+        chosen[str(path)] = name = suited_to(path, scale)
+        return opened(name)
+
+    return suited

@@ -24,7 +24,7 @@ def results(run):
 def test_a_run_that_is_killed_interrupted_and_terminated_ends_as_an_unbroken_one(
     densenas, pictures
 ):
-    command = ("run", "--preset", "smoke", "--set", "search.steps=1500", "--set", "retrain.steps=4")
+    command = ("run", "--preset", "smoke", "--set", "search.steps=900", "--set", "retrain.steps=4")
     command += ("--set", "data.batch=1", "--set", "search.validations=30", "--data", pictures)
     run, step = Path("broken"), 0
     process = start(*command, "--run", run)

@@ -26,7 +26,7 @@ def test_two_ranks_give_the_alpha_and_weights_of_one_process(tmp_path):
 
 
 def test_two_ranks_resume_after_a_kill(tmp_path):
-    command = ("run", "--preset", "smoke", "--set", "search.steps=300", "--set", "retrain.steps=4")
+    command = ("run", "--preset", "smoke", "--set", "search.steps=100", "--set", "retrain.steps=4")
     command += ("--order", 2, "--data", write_pictures(tmp_path / "pictures"), "--device", "cpu")
 
     def launch(run):

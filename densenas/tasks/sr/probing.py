@@ -13,7 +13,11 @@ MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
 
 ODD_SIDE = 13
-_GRAINS = (1, 4, 16)
+USUAL_GRID = 8
+_PERIODS = (1, USUAL_GRID, 16, 12, 7)
+
+_STRIPS = [(1, 1), (4, 1), (16, 1), (1, 0.2), (1, 0.02)]
+"""The grain and contrast of noise. Black and white alone would saturate a model that clamps."""
 
 
 @contextmanager
@@ -48,18 +52,27 @@ def size_multiple(model: nn.Module, scale: int) -> int:
     )
 
 
-def follows_shifts(model: nn.Module, scale: int, reach: int) -> bool:
-    """Whether moving the input by one pixel only moves the output, away from the edges."""
-    if reach > MAX_REACH // 2:  # The trial would cost more than finer cuts save.
-        return False
-    side = 2 * reach + ODD_SIDE
-    images = noise(side + 1)
+def period(model: nn.Module, scale: int, far: int) -> int:
+    """The least shift of the input that only moves the output, for a model that sees `far`.
+
+    A model with strides or windows may take any size, and still give other values off its grid.
+    """
+    if far > MAX_REACH // 2:  # The trials would cost more than finer cuts save.
+        return USUAL_GRID
+    return next((n for n in _PERIODS if _follows_shift(model, scale, far, n)), USUAL_GRID)
+
+
+def _follows_shift(model: nn.Module, scale: int, far: int, shift: int) -> bool:
+    margin = far + shift  # A window at the edge may be cut short.
+    side = 2 * margin + shift + ODD_SIDE
+    images = noise(side + shift)
     first, second = (
-        model(placed_like(model, images[..., n : n + side, n : n + side].clone())) for n in (0, 1)
+        model(placed_like(model, images[..., n : n + side, n : n + side].clone()))
+        for n in (0, shift)
     )
-    start, stop = reach * scale, (side - 1 - reach) * scale
-    moved = first[..., scale:, scale:][..., start:stop, start:stop]
-    return moved.allclose(second[..., start:stop, start:stop], rtol=0, atol=1e-5)
+    inside = slice(margin * scale, (side - shift - margin) * scale)
+    moved = first[..., shift * scale :, shift * scale :][..., inside, inside]
+    return moved.allclose(second[..., inside, inside], rtol=0, atol=1e-5)
 
 
 def reach(model: nn.Module, scale: int, grid: int) -> int:
@@ -73,7 +86,7 @@ def reach(model: nn.Module, scale: int, grid: int) -> int:
 
 def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
     for distance in (MAX_REACH // 8, MAX_REACH // 2, MAX_REACH):
-        room = -(-distance // grid) * grid
+        room = rounded_up(distance, grid)
         probe = torch.full((1, 3, 2 * room + grid, 2 * grid), 0.5)
         probe[:, :, room : room + grid] = torch.nan
         output = model(placed_like(model, probe.transpose(2, axis).contiguous()))
@@ -85,20 +98,24 @@ def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
     return MAX_REACH
 
 
-def cut_errors(model: nn.Module, reach: int, grid: int) -> list[float]:
-    """The most that cutting a picture changes the output, at each distance up to `reach`.
-
-    The picture is black and white noise, fine to coarse, which is harsher than a photograph.
-    """
-    half, width = (-(-side // grid) * grid for side in (reach, 2 * _GRAINS[-1]))
-    draws = noise(max(2 * half, width)).round()
-    grains = [draws.repeat_interleave(n, 2).repeat_interleave(n, 3) for n in _GRAINS]
-    picture = torch.cat([grain[..., : 2 * half, :width] for grain in grains], 3)
+def cut_errors(model: nn.Module, far: int, grid: int) -> list[float]:
+    """The most that cutting noise in two changes the output, at each distance up to `far`."""
+    half, width = (rounded_up(side, grid) for side in (max(far + 1, 16), 32))
+    draws = noise(max(2 * half, width)).round() - 0.5
+    strips = [
+        0.5 + contrast * draws.repeat_interleave(grain, 2).repeat_interleave(grain, 3)
+        for grain, contrast in _STRIPS
+    ]
+    picture = torch.cat([strip[..., : 2 * half, :width] for strip in strips], 3)
     errors = []
     for axis in (2, 3):
-        images = placed_like(model, picture.transpose(2, axis).contiguous())
-        parts = [model(part.contiguous().clone()) for part in images.chunk(2, axis)]
-        change = (torch.cat(parts, axis) - model(images)).abs().movedim(axis, 0)
+        images = placed_like(model, picture.transpose(2, axis))
+        whole, *parts = (model(x.contiguous().clone()) for x in (images, *images.chunk(2, axis)))
+        change = (torch.cat(parts, axis) - whole).abs().movedim(axis, 0)
         before, after = change.reshape(2, half, -1).amax(2)
         errors += [before.flip(0), after]
-    return torch.stack(errors).amax(0)[:reach].tolist()
+    return torch.stack(errors).amax(0)[:far].tolist()
+
+
+def rounded_up(length: int, grid: int) -> int:
+    return -(-length // grid) * grid

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +19,13 @@ from densenas.tasks.sr.images import white_of
 from densenas.tasks.sr.probing import (
     MAX_REACH,
     ODD_SIDE,
+    USUAL_GRID,
     cut_errors,
     evaluating,
-    follows_shifts,
     noise,
+    period,
     reach,
+    rounded_up,
     size_multiple,
 )
 
@@ -30,7 +33,7 @@ _WHOLE_PIXELS = 384**2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 _UNSEEN = 1 / 16
-"""The share of a level that a cut may change on the probe. Stripes change several times as much."""
+"""The share of a level that a cut may change in noise. The margin is for harsher pictures."""
 
 _TORCH_TILE = 256
 _ONNX_TILE = 144
@@ -42,6 +45,13 @@ thread. More threads hasten the network and not the start."""
 
 Network = Callable[[np.ndarray], np.ndarray]
 """From 1×3×H×W to 1×3×sH×sW, both float32 in 0..1."""
+
+
+class _Cuts(NamedTuple):
+    grid: int
+    """The edges of tiles must lie on its multiples."""
+    errors: list[float]
+    """At each distance from an edge."""
 
 
 class Enlarger:
@@ -82,22 +92,21 @@ class Enlarger:
 
     def overlap(self, white: int = 255) -> int:
         """How far a cut shows, in pictures whose levels go up to `white`."""
-        errors, grid = self._seams
-        unseen = takewhile(lambda error: error < _UNSEEN / white, reversed(errors))
-        return _rounded_up(len(errors) - len(list(unseen)), grid)
+        shown = (n for n, error in enumerate(self._cuts.errors, 1) if not error < _UNSEEN / white)
+        return rounded_up(max(shown, default=0), self._cuts.grid)
 
     @cached_property
-    def _seams(self) -> tuple[list[float], int]:
-        """The error at each distance from a cut, and the grid on which cuts must lie."""
-        # A strided model may take any size, and still give other values when shifted off its grid.
-        grid = math.lcm(self.multiple, 8)
+    def _cuts(self) -> _Cuts:
+        usual = math.lcm(self.multiple, USUAL_GRID)
         with evaluating(self.model):
-            far = reach(self.model, self.scale, grid)
+            far = reach(self.model, self.scale, usual)
+            grid = period(self.model, self.scale, far) if self.multiple == 1 else usual
+            if usual % grid:
+                far = reach(self.model, self.scale, grid)
             # Noise is alike all over, so it hides the seams of a model that pools the whole image.
-            errors = cut_errors(self.model, far, grid) if 0 < far < MAX_REACH else [math.inf] * far
-            if self.multiple == 1 and follows_shifts(self.model, self.scale, far):
-                grid = 1
-        return errors, grid
+            if far == MAX_REACH:
+                return _Cuts(grid, [math.inf] * far)
+            return _Cuts(grid, cut_errors(self.model, far, grid))
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width, channels = pixels.shape
@@ -127,9 +136,9 @@ class Enlarger:
 
     def _spans(self, length: int, whole: bool, white: int) -> list[tuple[slice, slice, slice]]:
         """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
-        overlap, grid = (0, 1) if whole else (self.overlap(white), self._seams[1])
+        overlap, grid = (0, 1) if whole else (self.overlap(white), self._cuts.grid)
         longest = length if whole else self.tile or min(max(4 * overlap, self._side), 512)
-        step = _rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
+        step = rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
         spans = []
         for start, stop in pairwise([*range(0, length, step), length]):
             first = max(start - overlap, 0)
@@ -161,7 +170,3 @@ def _store(colour: np.ndarray, white: int, out: np.ndarray) -> None:
     colour *= white
     for channel, plane in enumerate(np.rint(colour, out=colour)):
         out[..., channel] = plane
-
-
-def _rounded_up(length: int, grid: int) -> int:
-    return -(-length // grid) * grid

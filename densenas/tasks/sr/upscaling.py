@@ -170,9 +170,9 @@ def _bands(picture: Picture, enlarge: Enlarger, progress: Progress | None) -> It
     if isinstance(enlarge.model, Bicubic):
         enlarge = Enlarger(Bicubic(scale, bits), scale)
     colour = _bled(picture) if picture.has_alpha else picture.colour
-    if all((row == row[:, :1]).all() for row in colour):  # A network would tint a dithered grey.
+    if _is_grey_as_rgb(colour):  # A network may tint it, as where it is dithered.
         grey = enlarge.bands(colour[..., :1], progress)
-        bands: Iterator[np.ndarray] = (band.repeat(colour.shape[2], 2) for band in grey)
+        bands: Iterator[np.ndarray] = (band.repeat(3, 2) for band in grey)
     else:
         bands = enlarge.bands(colour, progress)
     if not picture.has_extra_band:
@@ -183,6 +183,10 @@ def _bands(picture: Picture, enlarge: Enlarger, progress: Progress | None) -> It
     for band in bands:
         yield np.dstack([band, extra[: len(band)]])
         extra = extra[len(band) :]
+
+
+def _is_grey_as_rgb(colour: np.ndarray) -> bool:
+    return colour.shape[2] == 3 and all((row == row[:, :1]).all() for row in colour)
 
 
 def _bled(picture: Picture) -> np.ndarray:

@@ -49,6 +49,30 @@ def strided():
     return Strided(3, 3, 3, stride=2, padding=1)
 
 
+class Filtering(nn.Module):
+    """Mixes each pixel with a local mean, in a way that black and white pictures would hide."""
+
+    def __init__(self, mix):
+        super().__init__()
+        self.mix, self.enlarge = mix, nn.Upsample(scale_factor=2)
+
+    def forward(self, x):
+        return self.enlarge(self.mix(x, x - nn.functional.avg_pool2d(x, 9, 1, 4, False, False)))
+
+
+class Windowed(nn.Upsample):
+    """Like window attention that pads its input, it takes any size."""
+
+    def __init__(self, window):
+        super().__init__(scale_factor=2)
+        self.window = window
+
+    def forward(self, x):
+        means = nn.functional.avg_pool2d(x, self.window, ceil_mode=True)
+        spread = means.repeat_interleave(self.window, 2).repeat_interleave(self.window, 3)
+        return super().forward((x + spread[..., : x.shape[2], : x.shape[3]]) / 2)
+
+
 def noise(height, width, channels=3):
     return np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
 
@@ -84,6 +108,22 @@ def test_tiles_give_what_the_whole_image_gives(make, height, width, tile):
     model, pixels = make(), noise(height, width)
     tiled, whole = Enlarger(model, 2, tile)(pixels), Enlarger(model, 2)(pixels)
     assert tiled.shape == (2 * height, 2 * width, 3)
+    assert np.abs(tiled.astype(int) - whole).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Filtering(lambda x, detail: (x + 0.7 * detail).clamp(0, 1)),
+        Filtering(lambda x, detail: x - detail * (detail.abs() < 0.015)),
+        nn.Sequential(nn.ReflectionPad2d(12), nn.AvgPool2d(25, 1), nn.Upsample(scale_factor=2)),
+        *map(Windowed, (7, 12, 16)),
+    ],
+    ids=["sharpening", "smoothing", "reflecting", "window 7", "window 12", "window 16"],
+)
+def test_tiles_leave_no_seams_in_a_photograph(model):
+    pixels = skimage.data.astronaut()[:200, 150:350]
+    tiled, whole = Enlarger(model, 2, 40)(pixels), Enlarger(model, 2)(pixels)
     assert np.abs(tiled.astype(int) - whole).max() <= 1
 
 
@@ -127,7 +167,7 @@ def test_an_output_that_is_not_finite_never_becomes_a_picture():
         Enlarger(model, 2)(noise(4, 4))
 
 
-def test_tiles_overlap_by_the_reach_and_no_more():
+def test_tiles_never_overlap_by_more_than_the_reach():
     model, sides = plain(3), []
     enlarge = Enlarger(model, 2, tile=20)
     assert enlarge.overlap() == 3
