@@ -100,5 +100,10 @@ def upscale(
     session.note(*done.notes, left, *failed.values())
     session.status = 1 if failed else 0
     what = done.written[0] if len(done.written) == 1 else f"{len(done.written)} pictures to {out}"
-    document = {"written": done.written, "skipped": done.skipped, "failed": failed}
-    return document | {"models": chosen}, lambda: say(f"Wrote {what}")
+    document = {
+        "written": done.written,
+        "skipped": done.skipped,
+        "failed": failed,
+        "models": chosen,
+    }
+    return document, lambda: say(f"Wrote {what}")

@@ -1,7 +1,9 @@
 """Finding out about a model: the inputs that it takes, how far it sees, and its weights."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,8 @@ MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
 
 ODD_SIDE = 13
-USUAL_GRID = 8
-_PERIODS = (1, USUAL_GRID, 16, 12, 7)
+_USUAL_GRID = 8
+_PERIODS = (1, _USUAL_GRID, 16, 12, 7)
 
 _STRIPS = [(1, 1), (4, 1), (16, 1), (1, 0.2), (1, 0.02)]
 """The grain and contrast of noise. Black and white alone would saturate a model that clamps."""
@@ -52,14 +54,34 @@ def size_multiple(model: nn.Module, scale: int) -> int:
     )
 
 
-def period(model: nn.Module, scale: int, far: int) -> int:
+class Cuts(NamedTuple):
+    grid: int
+    """The edges of tiles must lie on its multiples."""
+    errors: list[float]
+    """At each distance from an edge."""
+
+
+def cuts(model: nn.Module, scale: int, multiple: int) -> Cuts:
+    """Where a picture may be cut, for a model whose input's sides are multiples of `multiple`."""
+    usual = math.lcm(multiple, _USUAL_GRID)
+    far = reach(model, scale, usual)
+    grid = _period(model, scale, far) if multiple == 1 else usual
+    if usual % grid:
+        far = reach(model, scale, grid)
+    # Noise is alike all over, so it hides the seams of a model that pools the whole image.
+    if far == MAX_REACH:
+        return Cuts(grid, [math.inf] * far)
+    return Cuts(grid, _cut_errors(model, far, grid))
+
+
+def _period(model: nn.Module, scale: int, far: int) -> int:
     """The least shift of the input that only moves the output, for a model that sees `far`.
 
     A model with strides or windows may take any size, and still give other values off its grid.
     """
     if far > MAX_REACH // 2:  # The trials would cost more than finer cuts save.
-        return USUAL_GRID
-    return next((n for n in _PERIODS if _follows_shift(model, scale, far, n)), USUAL_GRID)
+        return _USUAL_GRID
+    return next((n for n in _PERIODS if _follows_shift(model, scale, far, n)), _USUAL_GRID)
 
 
 def _follows_shift(model: nn.Module, scale: int, far: int, shift: int) -> bool:
@@ -98,7 +120,7 @@ def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
     return MAX_REACH
 
 
-def cut_errors(model: nn.Module, far: int, grid: int) -> list[float]:
+def _cut_errors(model: nn.Module, far: int, grid: int) -> list[float]:
     """The most that cutting noise in two changes the output, at each distance up to `far`."""
     half, width = (rounded_up(side, grid) for side in (max(far + 1, 16), 32))
     draws = noise(max(2 * half, width)).round() - 0.5

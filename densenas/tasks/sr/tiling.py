@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +16,11 @@ from densenas.graph.running import Layout, placed_like
 from densenas.tasks.sr.cache import Progress
 from densenas.tasks.sr.images import white_of
 from densenas.tasks.sr.probing import (
-    MAX_REACH,
     ODD_SIDE,
-    USUAL_GRID,
-    cut_errors,
+    Cuts,
+    cuts,
     evaluating,
     noise,
-    period,
-    reach,
     rounded_up,
     size_multiple,
 )
@@ -45,13 +41,6 @@ thread. More threads hasten the network and not the start."""
 
 Network = Callable[[np.ndarray], np.ndarray]
 """From 1×3×H×W to 1×3×sH×sW, both float32 in 0..1."""
-
-
-class _Cuts(NamedTuple):
-    grid: int
-    """The edges of tiles must lie on its multiples."""
-    errors: list[float]
-    """At each distance from an edge."""
 
 
 class Enlarger:
@@ -96,17 +85,9 @@ class Enlarger:
         return rounded_up(max(shown, default=0), self._cuts.grid)
 
     @cached_property
-    def _cuts(self) -> _Cuts:
-        usual = math.lcm(self.multiple, USUAL_GRID)
+    def _cuts(self) -> Cuts:
         with evaluating(self.model):
-            far = reach(self.model, self.scale, usual)
-            grid = period(self.model, self.scale, far) if self.multiple == 1 else usual
-            if usual % grid:
-                far = reach(self.model, self.scale, grid)
-            # Noise is alike all over, so it hides the seams of a model that pools the whole image.
-            if far == MAX_REACH:
-                return _Cuts(grid, [math.inf] * far)
-            return _Cuts(grid, cut_errors(self.model, far, grid))
+            return cuts(self.model, self.scale, self.multiple)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width, channels = pixels.shape
