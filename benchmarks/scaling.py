@@ -21,8 +21,8 @@ from torch import nn
 
 import densenas
 from densenas.search_spaces.asdcn import ASDCN
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.shrinker import Shrinker
+from densenas.shrinking.config import Rule
+from densenas.shrinking.pipeline import Shrinker
 
 Works = Iterator[tuple[str, Callable[[], object]]]
 STEPS = 10

@@ -24,10 +24,10 @@ from torch import nn
 
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
+from densenas.shrinking.config import Rule
 from densenas.shrinking.fidelity import Judge
-from densenas.shrinking.recovery import recover
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.shrinker import Shrinker
+from densenas.shrinking.finetune import recover
+from densenas.shrinking.pipeline import Shrinker
 from densenas.tasks.base import take_samples
 
 from published import NETWORKS, Published

@@ -11,8 +11,8 @@ from .runs.saving import load as load
 from .runs.saving import save as save
 from .shrinking.api import derive as derive
 from .shrinking.api import shrink as shrink
-from .shrinking.derivation import Derivation as Derivation
 from .shrinking.fidelity import Fidelity as Fidelity
+from .shrinking.result import Derivation as Derivation
 from .space.derived import extract as extract
 from .space.genotype import Genotype as Genotype
 from .space.junction import Junction as Junction

@@ -15,7 +15,7 @@ from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx, sess
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.running import Layout, call, placed_like
+from densenas.graph.running import MemoryFormat, call, placed_like
 
 Runtime = Literal["torch", "onnx"]
 MOST_ROUNDS = 200
@@ -99,7 +99,7 @@ def synchronise(device: torch.device) -> None:
 
 def torch_runner(network: nn.Module, inputs: Any) -> Callable[[], object]:
     network = fold_scales(copied(network).eval())
-    inputs = Layout(network, inputs, modes=[False])(inputs)
+    inputs = MemoryFormat(network, inputs, modes=[False])(inputs)
     device = next(network.parameters()).device
 
     @torch.inference_mode()

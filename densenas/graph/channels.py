@@ -25,7 +25,7 @@ OUTPUT = "it has the width of the model's output"
 
 
 @dataclass(frozen=True)
-class Size:
+class SizeArgument:
     """An argument that must equal the number of `labels` that are kept."""
 
     op: Op
@@ -47,7 +47,7 @@ class Channels:
     """The labels of the values of one or more tapes, and what is known of them."""
 
     count: int = 0
-    sizes: list[Size] = field(default_factory=list)
+    sizes: list[SizeArgument] = field(default_factory=list)
     normalised: dict[Op, int] = field(default_factory=dict)
     """Operations that take statistics over a labelled dimension, and that dimension."""
     heads: list[np.ndarray] = field(default_factory=list)
@@ -108,7 +108,7 @@ class Channels:
 
     def hold(self, op: Op, argument: Any, labels: Labels) -> None:
         if labels is not None:
-            self.sizes.append(Size(op, argument, labels))
+            self.sizes.append(SizeArgument(op, argument, labels))
 
     def resolve(self) -> tuple[np.ndarray, dict[int, str]]:
         """The class of each label, and for each pinned class the output or the first reason."""

@@ -148,7 +148,7 @@ def _placed(values: T, device: torch.device, dtype: torch.dtype | None) -> T:
     return map_tensors(place, values)
 
 
-class Layout:
+class MemoryFormat:
     """Lays a model's 4-D inputs out channels-last, unless it then fails, as `view` makes it."""
 
     def __init__(

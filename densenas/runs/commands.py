@@ -16,7 +16,7 @@ from densenas.runs.results import DerivationResult, Front, Size, TrainingResult
 from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.runs.tasks import plugin_class
-from densenas.shrinking.rule import Rule
+from densenas.shrinking.config import Rule
 from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut
 

@@ -17,7 +17,7 @@ from densenas.runs.overrides import Given, Overrides, flatten, group, nest, over
 from densenas.runs.spaces import Space
 from densenas.runs.tasks import DEFAULT_TASK, plugin_class
 from densenas.settings import SettingError, Settings
-from densenas.shrinking.rule import Rule
+from densenas.shrinking.config import Rule
 from densenas.stored import FORMAT
 from densenas.tasks.plugin import TaskPlugin
 from densenas.tasks.value_range import UNIT, ValueRange

@@ -12,7 +12,7 @@ from densenas.runs.model_file import ModelFile
 from densenas.runs.overrides import flatten
 from densenas.runs.results import DerivationResult, Front, Size
 from densenas.runs.run import Run
-from densenas.shrinking.rule import Rule
+from densenas.shrinking.config import Rule
 from densenas.shrinking.summary import moves_text, pinned_text
 from densenas.space.genotype import Genotype
 from densenas.tasks.base import validate

@@ -28,8 +28,8 @@ from densenas.runs.model_file import ModelFile
 from densenas.runs.overrides import group
 from densenas.runs.results import DerivationResult, TrainingResult
 from densenas.runs.session import OUT_OF_TIME_FILE, Session
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.shrinker import Shrinker
+from densenas.shrinking.config import Rule
+from densenas.shrinking.pipeline import Shrinker
 from densenas.space.junction import searched_junctions
 from densenas.space.relaxing.relax import skipped
 from densenas.space.wiring import Wiring

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from densenas.shrinking.calibration import Data
-from densenas.shrinking.derivation import Derivation
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.shrinker import Shrinker
+from densenas.shrinking.calibration.samples import Data
+from densenas.shrinking.config import Rule
+from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.result import Derivation
 from densenas.training.progress import Callback
 from densenas.training.settings import TrainSettings
 

@@ -11,17 +11,17 @@ from torch import nn
 from densenas.graph.layer import Layer
 from densenas.graph.nested import tensors
 from densenas.graph.running import call
-from densenas.shrinking.calibration import Calibration
-from densenas.shrinking.checking import Checker
+from densenas.shrinking.apply.masks import Fits, Masked
+from densenas.shrinking.apply.original import Original
+from densenas.shrinking.apply.verification import Checker
+from densenas.shrinking.calibration.positions import Quotas, chunk_size
+from densenas.shrinking.calibration.samples import CalibrationSet
+from densenas.shrinking.calibration.statistics import Statistics, Targets, measure
 from densenas.shrinking.fidelity import Judge
-from densenas.shrinking.masking import Fits, Masked
-from densenas.shrinking.measuring import Statistics, Targets, measure
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.repair import repair
-from densenas.shrinking.sampling import Quotas, chunk_size
-from densenas.shrinking.sensitivity import Sensitivity
-from densenas.shrinking.subject import Subject
-from densenas.shrinking.trial_cuts import MOST_TRIALS, correct
+from densenas.shrinking.importance.brain_surgeon import Sensitivity
+from densenas.shrinking.importance.trial_cuts import MOST_TRIALS, correct
+from densenas.shrinking.reconstruct.sequential import repair
+from densenas.shrinking.search.plan import Plan
 from densenas.tasks.base import batch_size
 
 Report = Callable[[str, int, int], None]
@@ -35,14 +35,14 @@ QUICK_SHARE, FEWEST_QUICK_SAMPLES = 0.2, 64
 
 
 class Engine:
-    def __init__(self, subject: Subject, calibration: Calibration, report: Report) -> None:
-        self.subject, self.network, self.report = subject, subject.network, report
-        self.calibration, self.dense = calibration, Plan.dense(subject.network)
-        self.checker = Checker(subject, calibration)
-        self.chunk_size = chunk_size(self.network, batch_size(subject.inputs))
+    def __init__(self, original: Original, calibration: CalibrationSet, report: Report) -> None:
+        self.original, self.network, self.report = original, original.network, report
+        self.calibration, self.dense = calibration, Plan.dense(original.network)
+        self.checker = Checker(original, calibration)
+        self.chunk_size = chunk_size(self.network, batch_size(original.inputs))
         self.fitted, self._held = calibration.chunks(self.chunk_size)
         self._chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
-        scales = [_size(chunk) / _size(subject.inputs) for chunk in self.fitted]
+        scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
         self._quotas, self._targets = Quotas(self.network, scales), Targets()
 
     def runner(self, model: nn.Module) -> Callable[[Any], Any]:

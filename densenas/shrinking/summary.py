@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from densenas.graph.channels import OUTPUT
 from densenas.graph.layer import Layer
 from densenas.graph.network import Family
-from densenas.shrinking.checking import Suspect
-from densenas.shrinking.plan import MOVES, Move, Plan
-from densenas.shrinking.pricing import multi_add_prices, parameter_prices, shape_of
+from densenas.shrinking.apply.verification import Suspect
+from densenas.shrinking.cost.prices import multi_add_prices, parameter_prices, shape_of
+from densenas.shrinking.search.plan import MOVES, Move, Plan
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from densenas.errors import DenseNASError
 from densenas.graph.nested import map_tensors
-from densenas.graph.running import Layout, arguments, placed_like
+from densenas.graph.running import MemoryFormat, arguments, placed_like
 from densenas.tasks.base import BaseTask, Batch, batch_size
 from densenas.training import ranks
 from densenas.training.devices import can_compile
@@ -30,7 +30,9 @@ class Stepper:
         self.model, self.task = model, task
         like = next(model.parameters())
         self.device, self.dtype = like.device, like.dtype
-        self._layout = Layout(model, task.inputs(placed_like(model, next(task.batches("all", 0)))))
+        self._layout = MemoryFormat(
+            model, task.inputs(placed_like(model, next(task.batches("all", 0))))
+        )
         held_out = {
             id(getattr(module, name))
             for module in model.modules()

@@ -12,11 +12,12 @@ import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy import latency
 from densenas.search_spaces.crdn import CascadeSpace
-from densenas.shrinking import moments, timings
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.sampling import Sample
-from densenas.shrinking.sensitivity import Surgeon
-from densenas.shrinking.shrinker import Shrinker
+from densenas.shrinking.calibration import moments
+from densenas.shrinking.calibration.positions import Sample
+from densenas.shrinking.config import Rule
+from densenas.shrinking.cost import latency as timings
+from densenas.shrinking.importance.brain_surgeon import Surgeon
+from densenas.shrinking.pipeline import Shrinker
 from densenas.space.derived import untrained
 
 from toys import (
@@ -136,7 +137,8 @@ def test_predicted_losses_are_those_of_least_squares(monkeypatch):
     monkeypatch.setattr(moments, "DAMPING", 0)
     monkeypatch.setattr(moments, "SCARCITY", 0)
     monkeypatch.setattr(
-        "densenas.shrinking.measuring.drawn", lambda _, gradient, __: every_row(gradient)
+        "densenas.shrinking.calibration.statistics.drawn",
+        lambda _, gradient, __: every_row(gradient),
     )
     model, mixing = Mix(nn.Linear(6, 3)), torch.eye(6) + torch.randn(6, 6) / 4
     engine = Shrinker(model, regression(model, (), lambda x: x @ mixing + 1), device="cpu")._engine(

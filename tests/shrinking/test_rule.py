@@ -2,7 +2,7 @@ import pytest
 
 from densenas import DenseNASError
 from densenas.shrinking.budget import Budget
-from densenas.shrinking.rule import Rule
+from densenas.shrinking.config import Rule
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from torch.nn import functional
 import densenas
 from densenas import DenseNASError, shrink
 from densenas.deploy.latency import Stopwatch, Timing
-from densenas.shrinking import meters, sampling
-from densenas.shrinking.pricing import parameter_prices
+from densenas.shrinking.calibration import positions as sampling
+from densenas.shrinking.cost import meters
+from densenas.shrinking.cost.prices import parameter_prices
 
 from blocks import BLOCKS, Dense, Distilling, FusedAttention, Residual, Stack, conv, pictures
 from toys import assert_same_state, parameter_count, small_asdcn, tabular_task, upscaling_task
@@ -143,8 +144,8 @@ def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatc
     def timing(self, network):
         return Timing(seconds(parameter_count(network) / parameter_count(model)), 1)
 
-    def shares_of_parameters(subject, *_):
-        prices = parameter_prices(subject.network)
+    def shares_of_parameters(original, *_):
+        prices = parameter_prices(original.network)
         prices.scale = 1 / parameter_count(model)
         return prices
 

@@ -14,11 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import densenas
 from densenas.graph.cost import count
 from densenas.graph.layer import channel_rows
-from densenas.shrinking.leaning import Leaning
-from densenas.shrinking.masking import unrepaired, with_fits
-from densenas.shrinking.plan import Bottleneck, Plan
-from densenas.shrinking.pricing import multi_add_prices, parameter_prices, shape_of
-from densenas.shrinking.subject import Subject
+from densenas.shrinking.apply.masks import unrepaired, with_fits
+from densenas.shrinking.apply.original import Original
+from densenas.shrinking.cost.prices import multi_add_prices, parameter_prices, shape_of
+from densenas.shrinking.search.options import Leaning
+from densenas.shrinking.search.plan import Bottleneck, Plan
 
 from blocks import BLOCKS, Stack
 from toys import parameter_count
@@ -26,7 +26,7 @@ from toys import parameter_count
 
 def subject_of(kinds):
     model = Stack(kinds).eval()
-    return model, Subject(model, (torch.randn(2, 3, 6, 6),), torch.device("cpu"), ())
+    return model, Original(model, (torch.randn(2, 3, 6, 6),), torch.device("cpu"), ())
 
 
 def random_plan(network, rng, branches=0.2):
@@ -51,10 +51,10 @@ def random_plan(network, rng, branches=0.2):
 
 def assert_is_the_masked_original(kinds, seed):
     torch.manual_seed(seed)
-    model, subject = subject_of(kinds)
-    plan = random_plan(subject.network, random.Random(seed))
-    genotype, fits = subject.genotype(plan), unrepaired(plan)
-    small, masked = subject.built(plan, genotype, fits), with_fits(model, plan, fits)
+    model, original = subject_of(kinds)
+    plan = random_plan(original.network, random.Random(seed))
+    genotype, fits = original.genotype(plan), unrepaired(plan)
+    small, masked = original.built(plan, genotype, fits), with_fits(model, plan, fits)
     stored = densenas.Genotype.from_dict(json.loads(json.dumps(genotype.to_dict())))
     again = densenas.extract(Stack(kinds), stored).eval()
     again.load_state_dict(small.state_dict())
@@ -65,15 +65,15 @@ def assert_is_the_masked_original(kinds, seed):
     training(x).sum().backward()
     assert type(training) is Stack
 
-    counted = parameter_prices(subject.network).total(plan)
-    nothing_fell_away = plan.readers().keys() == Plan.dense(subject.network).readers().keys()
+    counted = parameter_prices(original.network).total(plan)
+    nothing_fell_away = plan.readers().keys() == Plan.dense(original.network).readers().keys()
     assert (
         parameter_count(small) == round(counted)
         if nothing_fell_away
         else parameter_count(small) <= counted + 1e-6
     )
-    real = count(small, subject.inputs).multi_adds
-    assert real == round(multi_add_prices(subject.network).total(plan))
+    real = count(small, original.inputs).multi_adds
+    assert real == round(multi_add_prices(original.network).total(plan))
 
 
 @pytest.mark.parametrize("kind", BLOCKS)
@@ -106,7 +106,7 @@ def test_no_layer_but_the_last_is_pinned(kind):
 def test_a_layer_is_its_matrix_times_its_features(layer):
     model = nn.Sequential(layer())
     x = torch.randn(2, 4, *[7] * (model[0].weight.ndim - 2))
-    seen = Subject(model, (x,), torch.device("cpu"), ()).network.layers["0"]
+    seen = Original(model, (x,), torch.device("cpu"), ()).network.layers["0"]
     output = model(x)
     expected = channel_rows(output, 1)
     matrix = seen.as_matrix(model[0].weight)

@@ -12,7 +12,7 @@ from torch import nn
 from densenas.deploy.inference import for_inference
 from densenas.deploy.onnx_runtime import in_onnx_runtime
 from densenas.errors import Diverged
-from densenas.graph.running import Layout, placed_like
+from densenas.graph.running import MemoryFormat, placed_like
 from densenas.tasks.sr.cache import Progress
 from densenas.tasks.sr.images import white_of
 from densenas.tasks.sr.probing import (
@@ -60,7 +60,7 @@ class Enlarger:
             self.multiple = size_multiple(model, scale)
         example = placed_like(model, noise(ODD_SIDE * self.multiple))
         self.model = for_inference(model, example) if frozen else model
-        self._layout = Layout(self.model, (example,), modes=[False])
+        self._layout = MemoryFormat(self.model, (example,), modes=[False])
         self.channels_last = self._layout.channels_last
         self._network: Network = self._in_torch
         self._side = _TORCH_TILE

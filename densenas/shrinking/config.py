@@ -12,7 +12,7 @@ from densenas.errors import DenseNASError
 from densenas.graph.cost import Measure
 from densenas.settings import Settings
 from densenas.shrinking.budget import Budget
-from densenas.shrinking.plan import MOVES, Move
+from densenas.shrinking.search.plan import MOVES, Move
 from densenas.space.wiring import Wiring
 
 CROWDED = 10

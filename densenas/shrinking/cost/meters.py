@@ -8,12 +8,12 @@ from torch import nn
 
 from densenas.deploy.latency import Stopwatch
 from densenas.graph.cost import Measure, count
+from densenas.shrinking.apply.original import Original
 from densenas.shrinking.budget import Budget
-from densenas.shrinking.overhead import Overhead
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.pricing import Prices, multi_add_prices, parameter_prices
-from densenas.shrinking.subject import Subject
-from densenas.shrinking.timings import latency_prices
+from densenas.shrinking.cost.latency import latency_prices
+from densenas.shrinking.cost.overhead import Overhead
+from densenas.shrinking.cost.prices import Prices, multi_add_prices, parameter_prices
+from densenas.shrinking.search.plan import Plan
 
 
 class Meter(ABC):
@@ -50,15 +50,15 @@ class Count(Meter):
     slack = 0.0
 
     def __init__(
-        self, subject: Subject, example: Any, scale: float, measure: Measure, dense: int
+        self, original: Original, example: Any, scale: float, measure: Measure, dense: int
     ) -> None:
         """`example` takes `scale` times the multiply-adds of the tape."""
         self._example, self._measure, self.dense = example, measure, dense
-        network = subject.network
+        network = original.network
         self.overhead = Overhead(network, scale or 1)
         self.prices = (parameter_prices if measure == "params" else multi_add_prices)(network)
         if measure == "multi_adds":
-            self.prices.fixed = subject.multi_adds - self.prices.total(Plan.dense(network))
+            self.prices.fixed = original.multi_adds - self.prices.total(Plan.dense(network))
             self.prices.scale = scale
 
     def measure(self, network: nn.Module) -> float:
@@ -79,9 +79,9 @@ class Latency(Meter):
 
     slack = 0.05
 
-    def __init__(self, subject: Subject, watch: Stopwatch) -> None:
+    def __init__(self, original: Original, watch: Stopwatch) -> None:
         self._watch, self.dense = watch, watch.dense_timing().seconds
-        self.prices = latency_prices(subject, watch, self.dense)
+        self.prices = latency_prices(original, watch, self.dense)
 
     def measure(self, network: nn.Module) -> float:
         return self.dense / self._watch.time(network).speed_up

@@ -12,11 +12,11 @@ from torch import Tensor
 from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
 from densenas.graph.running import seeded
+from densenas.shrinking.apply.masks import Masked, Reading, kept_matrix
+from densenas.shrinking.calibration.moments import Moments, cholesky, gram, rough
+from densenas.shrinking.calibration.positions import Quotas, Sample, drawn
 from densenas.shrinking.fidelity import Yardstick, outputs_of
-from densenas.shrinking.masking import Masked, Reading, kept_matrix
-from densenas.shrinking.moments import Moments, cholesky, gram, rough
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.sampling import Quotas, Sample, drawn
+from densenas.shrinking.search.plan import Plan
 
 CURVATURE_DAMPING = 0.05
 WIDEST_CURVATURE = 4096

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from densenas.graph.layer import Layer
-from densenas.shrinking.masking import Fit, Fits
-from densenas.shrinking.moments import cholesky
-from densenas.shrinking.sensitivity import Sensitivity, Surgeon
+from densenas.shrinking.apply.masks import Fit, Fits
+from densenas.shrinking.calibration.moments import cholesky
+from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon
 
 LOST_SHARE, MOST_CUT = 0.02, 0.5
 """A trial cuts inputs until it loses this share of the layer, or has cut this share of them."""

@@ -11,7 +11,7 @@ from densenas.graph.attributes import Attribute, Watched, is_size
 from densenas.graph.layer import Layer
 from densenas.graph.rules.modules import rule_for
 from densenas.graph.tape import Op, Value
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.search.plan import Plan
 from densenas.space.changes import Change, ranges
 
 Drafts = dict[str, dict[str, Any]]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from densenas.graph.layer import Layer
-from densenas.shrinking.bottlenecks import by_side, directions, split_whitened
-from densenas.shrinking.masking import Fit, kept_matrix
-from densenas.shrinking.measuring import Statistics
-from densenas.shrinking.moments import Moments, cholesky, rough
-from densenas.shrinking.plan import Bottleneck, Plan
-from densenas.shrinking.sampling import inverse_slope
+from densenas.shrinking.apply.masks import Fit, kept_matrix
+from densenas.shrinking.calibration.moments import Moments, cholesky, rough
+from densenas.shrinking.calibration.positions import inverse_slope
+from densenas.shrinking.calibration.statistics import Statistics
+from densenas.shrinking.importance.spectra import by_side, directions, split_whitened
+from densenas.shrinking.search.plan import Bottleneck, Plan
 
 ROUNDS, QUICK_ROUNDS = 4, 2
 """Each fits what the last one left. That undoes some of the damping, and lets the blocks of a

@@ -12,11 +12,11 @@ import torch
 from greenlet import greenlet
 
 from densenas.graph.layer import Layer
-from densenas.shrinking.masking import Fits, Masked, Reading, unrepaired
-from densenas.shrinking.measuring import Statistics, Targets
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.refitting import Rows, refit
-from densenas.shrinking.sampling import Quotas, release_free_memory
+from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
+from densenas.shrinking.calibration.positions import Quotas, release_free_memory
+from densenas.shrinking.calibration.statistics import Statistics, Targets
+from densenas.shrinking.reconstruct.least_squares import Rows, refit
+from densenas.shrinking.search.plan import Plan
 
 HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""

@@ -11,11 +11,11 @@ from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.network import Family
 from densenas.graph.running import call, devices_of, mode, quiet_trial, seeded
 from densenas.graph.tape import buffers_restored, results_of
-from densenas.shrinking.calibration import Calibration
+from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
+from densenas.shrinking.apply.original import Original
+from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.shrinking.fidelity import outputs_of
-from densenas.shrinking.masking import Fits, Masked, unrepaired
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.subject import Subject
+from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 
 TOLERANCE = 2e-3
@@ -29,12 +29,12 @@ class Mismatch(Exception):
 
 class Checker:
     @torch.no_grad()
-    def __init__(self, subject: Subject, calibration: Calibration) -> None:
-        self.subject, self.barred = subject, dict[Suspect, str]()
+    def __init__(self, original: Original, calibration: CalibrationSet) -> None:
+        self.original, self.barred = original, dict[Suspect, str]()
         """What was found to break the model, and how."""
         one = calibration.few(1)
         others = (own for own in _resized(one) if calibration.runs(own))
-        self._trials = [subject.inputs, next(others, one)]
+        self._trials = [original.inputs, next(others, one)]
 
     def passed(self, plan: Plan) -> tuple[Genotype, nn.Module] | None:
         """The plan's genotype and its unrepaired network. Else None, and more is `barred`."""
@@ -49,8 +49,8 @@ class Checker:
 
     def _tried(self, plan: Plan) -> tuple[Genotype, nn.Module]:
         with quiet_trial():
-            genotype, fits = self.subject.genotype(plan), unrepaired(plan)
-            network = self.subject.built(plan, genotype, fits, working=True)
+            genotype, fits = self.original.genotype(plan), unrepaired(plan)
+            network = self.original.built(plan, genotype, fits, working=True)
             _check(network, plan, fits, self._trials)
         return genotype, network
 

@@ -12,11 +12,11 @@ import numpy as np
 from densenas.graph.layer import Layer
 from densenas.graph.network import Family
 from densenas.graph.tape import Value
-from densenas.shrinking.leaning import Leaning, drop_unread_units, move_of
-from densenas.shrinking.overhead import Overhead
-from densenas.shrinking.plan import Bottleneck, Plan
-from densenas.shrinking.pricing import Prices, Shape, shape_of
-from densenas.shrinking.sensitivity import Sensitivity, Surgeon, padded
+from densenas.shrinking.cost.overhead import Overhead
+from densenas.shrinking.cost.prices import LayerShape, Prices, shape_of
+from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon, padded
+from densenas.shrinking.search.options import Leaning, drop_unread_units, move_of
+from densenas.shrinking.search.plan import Bottleneck, Plan
 from densenas.space.genotype import State
 
 ROUND = 0.04
@@ -141,7 +141,7 @@ class Chooser:
                 waiting += self.plan.feeds(layer)
         return saving
 
-    def _reshaped(self, layer: Layer, shape: Shape) -> tuple[float, float]:
+    def _reshaped(self, layer: Layer, shape: LayerShape) -> tuple[float, float]:
         """What a new shape saves, and the factor on its loss."""
         factor = self._scale(layer) * (FROZEN_PENALTY if layer.is_fixed else 1)
         if self._overhead:

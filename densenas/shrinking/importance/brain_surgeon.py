@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from densenas.graph.layer import Layer
-from densenas.shrinking.bottlenecks import SPLIT_REFIT, split_whitened, tails
-from densenas.shrinking.measuring import Statistics
-from densenas.shrinking.moments import cholesky
+from densenas.shrinking.calibration.moments import cholesky
+from densenas.shrinking.calibration.statistics import Statistics
+from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
 
 class Sensitivity:

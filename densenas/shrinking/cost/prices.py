@@ -13,7 +13,7 @@ from torch import nn
 from densenas.graph.layer import Layer
 from densenas.graph.network import Network
 from densenas.graph.tape import Op, Value
-from densenas.shrinking.plan import Bottleneck, Plan
+from densenas.shrinking.search.plan import Bottleneck, Plan
 
 _FREE = {"view", "permute", "transpose", "expand", "unsqueeze", "squeeze", "flatten", "unbind"}
 
@@ -31,7 +31,7 @@ class Bilinear(NamedTuple):
         return self.fixed + linear + self.per_pair * inputs * outputs if inputs else 0.0
 
 
-class Shape(NamedTuple):
+class LayerShape(NamedTuple):
     full: int
     """Input channels of a group that are read through the whole kernel."""
     pointwise: int
@@ -50,12 +50,12 @@ class LayerPrice:
     """For each channel that is copied out of the input, because the layer does not read it all."""
     drops_cuts: bool = False
 
-    def __call__(self, shape: Shape) -> float:
+    def __call__(self, shape: LayerShape) -> float:
         slices = (shape.full and shape.pointwise) or (shape.cut and not self.drops_cuts)
         each = self.carrying + (self.slicing if slices else 0)
         return self.of_weights(shape) + each * (shape.full + shape.pointwise)
 
-    def of_weights(self, shape: Shape) -> float:
+    def of_weights(self, shape: LayerShape) -> float:
         full, pointwise, _, outputs, bottleneck = shape
         if bottleneck is None:
             total = self.parts["whole"](full, outputs)
@@ -104,12 +104,12 @@ def _by_part(layer: Layer, price: Callable[[Part], Bilinear]) -> dict[str, Bilin
     return {name: price(part) for name, part in parts_of(layer).items()}
 
 
-def shape_of(plan: Plan, layer: Layer) -> Shape:
+def shape_of(plan: Plan, layer: Layer) -> LayerShape:
     kept, outputs = plan.keep[layer.inputs], int(plan.keep[layer.outputs].sum())
     counts = {"full": 0, "pointwise": 0, "cut": 0}
     for source, state in zip(layer.sources, plan.states_of(layer), strict=True):
         counts[state] += int(np.count_nonzero(kept[source.span]))
-    return Shape(
+    return LayerShape(
         counts["full"], counts["pointwise"], counts["cut"], outputs, plan.ranks.get(layer.name)
     )
 
@@ -150,7 +150,7 @@ class Prices:
         layer_costs = sum(self.of_layer(plan, layer) for layer in running)
         return self.fixed + layer_costs + float(self._terms(plan)[0].sum())
 
-    def unit_savings(self, plan: Plan, shapes: dict[Layer, Shape]) -> np.ndarray:
+    def unit_savings(self, plan: Plan, shapes: dict[Layer, LayerShape]) -> np.ndarray:
         """What each unit costs at the margin. `shapes` are those of the live layers."""
         terms, shares = self._terms(plan)
         savings = self._shares.T @ (terms[self._owners] / shares)

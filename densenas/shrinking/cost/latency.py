@@ -10,20 +10,20 @@ from densenas.deploy.latency import Stopwatch
 from densenas.deploy.layer_timing import Probe, probe_seconds
 from densenas.graph.layer import Layer
 from densenas.graph.tape import record
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.pricing import Bilinear, Part, Prices, parts_of, time_prices
-from densenas.shrinking.subject import Subject
+from densenas.shrinking.apply.original import Original
+from densenas.shrinking.cost.prices import Bilinear, Part, Prices, parts_of, time_prices
+from densenas.shrinking.search.plan import Plan
 
 BLOCK = 16
 
 
-def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> Prices:
+def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -> Prices:
     """Each layer is timed at its own widths and at about half of each, and interpolated.
 
     What the whole network takes beyond its layers goes to the other operations, such as
     concatenations, norms and changes of layout, by the number of values that they write.
     """
-    network = subject.network
+    network = original.network
     tape = record(network.model, watch.inputs, training=False)
     shapes = {
         op.place: op.activations[0].shape
@@ -55,7 +55,7 @@ def latency_prices(subject: Subject, watch: Stopwatch, dense_seconds: float) -> 
     in_layers = priced(0, 0).total(dense)
     # A layer alone may be slower than among the others, where nothing else is left to explain.
     share = min(1.0, 0.9 * dense_seconds / in_layers) if in_layers else 1.0
-    per_multi_add = share * in_layers / max(subject.multi_adds, 1)
+    per_multi_add = share * in_layers / max(original.multi_adds, 1)
     rest = max(dense_seconds - priced(0, per_multi_add, share).total(dense), 0.02 * dense_seconds)
     prices = priced(rest / max(priced(1, 0, 0).total(dense), 1), per_multi_add, share)
     prices.fixed = dense_seconds - prices.total(dense)

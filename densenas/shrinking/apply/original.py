@@ -18,10 +18,10 @@ from densenas.graph.network import Network
 from densenas.graph.paths import ancestors, path_matcher
 from densenas.graph.running import call, placed_like
 from densenas.graph.tape import Op, record
-from densenas.shrinking.masking import Fits, with_fits
-from densenas.shrinking.plan import Bottleneck, Plan
-from densenas.shrinking.recipe import changes_of
-from densenas.shrinking.resizing import resizes_for
+from densenas.shrinking.apply.call_sizes import resizes_for
+from densenas.shrinking.apply.changes import changes_of
+from densenas.shrinking.apply.masks import Fits, with_fits
+from densenas.shrinking.search.plan import Bottleneck, Plan
 from densenas.space.changes import Change, indices, spans
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
@@ -37,7 +37,7 @@ def working_copy(model: nn.Module, device: torch.device) -> nn.Module:
     return model if is_double else model.float()
 
 
-class Subject:
+class Original:
     """Any model. What plans make of it is of its own class."""
 
     branches: set[str] | None = None
@@ -113,7 +113,7 @@ class Subject:
         return folds
 
 
-class Supernet(Subject):
+class Supernet(Original):
     """A model with searched junctions. What plans make of it is a graph module of plain layers."""
 
     def __init__(

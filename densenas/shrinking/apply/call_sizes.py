@@ -13,8 +13,8 @@ from densenas.graph.nested import map_tensors
 from densenas.graph.running import call, mode
 from densenas.graph.sized_calls import KINDS, Kind, Resize, basic_index, given_shape, shapes_of
 from densenas.graph.tape import Op, Tape, buffers_restored, function_name, running_modules
-from densenas.shrinking.plan import Plan
-from densenas.shrinking.recipe import carried_channels, kept_shape
+from densenas.shrinking.apply.changes import carried_channels, kept_shape
+from densenas.shrinking.search.plan import Plan
 
 Scope = tuple[str, str]
 """A module's path, and one of its methods."""

@@ -7,8 +7,8 @@ from torch import nn
 import densenas
 from densenas.deploy.latency import Timing
 from densenas.graph.cost import Cost
+from densenas.shrinking.config import Rule
 from densenas.shrinking.fidelity import Fidelity
-from densenas.shrinking.rule import Rule
 from densenas.shrinking.summary import LayerSummary, moves_text, pinned_text
 from densenas.space.genotype import Genotype
 from densenas.text import amount

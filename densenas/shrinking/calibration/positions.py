@@ -12,7 +12,7 @@ from torch import Tensor
 from densenas.graph.layer import Layer, channel_rows
 from densenas.graph.network import Network
 from densenas.graph.tape import Tape
-from densenas.shrinking.masking import Reading
+from densenas.shrinking.apply.masks import Reading
 
 CHUNK_BYTES = 2**30
 """For all that the samples which run together write. A backward pass keeps about half."""

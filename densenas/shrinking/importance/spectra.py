@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.shrinking.moments import cholesky, gram
+from densenas.shrinking.calibration.moments import cholesky, gram
 
 SPLIT_REFIT = 0.85
 """Refitting the second half to the true covariance leaves about this share of a split's tail."""

@@ -2,7 +2,7 @@
 
 from densenas.graph.layer import Layer
 from densenas.graph.network import Network
-from densenas.shrinking.pricing import Bilinear, Part, Shape, multi_add_prices, time_prices
+from densenas.shrinking.cost.prices import Bilinear, LayerShape, Part, multi_add_prices, time_prices
 
 MOVED_VALUE, CONVOLUTION_CALL, LINEAR_CALL = 24, 12e6, 2e6
 """In eager PyTorch on a CPU, each takes about as long as this many multiply-adds."""
@@ -23,7 +23,7 @@ class Overhead:
         self._time = time_prices(network, kernel, 2 * MOVED_VALUE, 2 * MOVED_VALUE, 1).layers
         self._multi_adds = multi_add_prices(network).layers
 
-    def penalty(self, layer: Layer, old: Shape, new: Shape) -> float:
+    def penalty(self, layer: Layer, old: LayerShape, new: LayerShape) -> float:
         """How many times more a move saves in multiply-adds than in time, within bounds."""
         time, multi_adds = self._time[layer.name], self._multi_adds[layer.name]
         gained, promised = time(old) - time(new), multi_adds(old) - multi_adds(new)

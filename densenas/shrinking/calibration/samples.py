@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from densenas.errors import DenseNASError, first_line
 from densenas.graph.nested import floating_tensors, leaves, map_tensors, tensors
-from densenas.graph.running import Layout, NamedInputs, call, placed_like, quiet_trial
+from densenas.graph.running import MemoryFormat, NamedInputs, call, placed_like, quiet_trial
 from densenas.graph.tape import results_of
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
@@ -53,7 +53,7 @@ def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
     return map(arguments, loaders.epoch(data, seed, 0))
 
 
-class Calibration:
+class CalibrationSet:
     """Up to `samples` samples, on the CPU. `model` is in eval mode."""
 
     def __init__(self, model: nn.Module, inputs: Iterator[Any], samples: int) -> None:
@@ -68,7 +68,7 @@ class Calibration:
         self._unread = itertools.chain([first], inputs)
         self.batches = self.read(samples)
         self.count = sum(map(batch_size, self.batches))
-        self.layout = Layout(model, self.few(2))
+        self.layout = MemoryFormat(model, self.few(2))
 
     def read(self, samples: int) -> list[Any]:
         """The next batches of the data."""

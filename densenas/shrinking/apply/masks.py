@@ -14,8 +14,8 @@ from densenas.graph.copying import copied
 from densenas.graph.layer import Layer
 from densenas.graph.running import call
 from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
-from densenas.shrinking.moments import rough
-from densenas.shrinking.plan import Plan
+from densenas.shrinking.calibration.moments import rough
+from densenas.shrinking.search.plan import Plan
 from densenas.space.thin_layers import of_low_rank
 
 ROUGH_FROM = 2**14

@@ -16,15 +16,15 @@ from densenas.errors import DenseNASError
 from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.cost import Cost, count
 from densenas.graph.running import seeded
-from densenas.shrinking.calibration import Calibration, Data, model_inputs
-from densenas.shrinking.derivation import Derivation
+from densenas.shrinking.apply.masks import unrepaired
+from densenas.shrinking.apply.original import Original, Supernet, working_copy
+from densenas.shrinking.calibration.samples import CalibrationSet, Data, model_inputs
+from densenas.shrinking.config import Rule
+from densenas.shrinking.cost.meters import Count, Latency, Meter
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.masking import unrepaired
-from densenas.shrinking.meters import Count, Latency, Meter
-from densenas.shrinking.planning import Choice, Planner
-from densenas.shrinking.recovery import Imitation, recover
-from densenas.shrinking.rule import Rule
-from densenas.shrinking.subject import Subject, Supernet, working_copy
+from densenas.shrinking.finetune import Imitation, recover
+from densenas.shrinking.result import Derivation
+from densenas.shrinking.search.planner import Choice, Planner
 from densenas.shrinking.summary import pinned, pinned_text, summaries
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
@@ -134,8 +134,8 @@ class Shrinker:
     def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
         with self._repeatable():
             engine = self._engine(rule)
-            assert isinstance(engine.subject, Supernet)
-            plan = engine.subject.plan_of(genotype)
+            assert isinstance(engine.original, Supernet)
+            plan = engine.original.plan_of(genotype)
             return self._finished(engine, Choice(plan, genotype, math.nan), rule)
 
     def _finished(
@@ -155,7 +155,7 @@ class Shrinker:
                 if rule.repair and plan != engine.dense
                 else unrepaired(plan)
             )
-            model = engine.subject.built(plan, genotype, fits)
+            model = engine.original.built(plan, genotype, fits)
         elif self.wiring is not None:
             genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
             model = extract(self.wiring.module, genotype)
@@ -187,13 +187,15 @@ class Shrinker:
         key = rule.protect, rule.samples
         if key not in self._engines:
             working = working_copy(self.model, self.device)
-            calibration = Calibration(
+            calibration = CalibrationSet(
                 working, model_inputs(working, self.data, self.seed), rule.samples
             )
             where = calibration.few(2), self.device, rule.protect
-            subject = Supernet(self.wiring, *where) if self.wiring else Subject(self.model, *where)
-            calibration.model = subject.network.model
-            self._engines[key] = Engine(subject, calibration, self._report)
+            original = (
+                Supernet(self.wiring, *where) if self.wiring else Original(self.model, *where)
+            )
+            calibration.model = original.network.model
+            self._engines[key] = Engine(original, calibration, self._report)
         return self._engines[key]
 
     def _planner(self, rule: Rule) -> Planner:
@@ -208,17 +210,17 @@ class Shrinker:
                 extract(wiring.module, wiring.dense()) if wiring else self.model, self.device
             )
             watch = Stopwatch(dense, self.example, rule.runtime, rule.input_size)
-            self._meters[key] = Latency(engine.subject, watch)
+            self._meters[key] = Latency(engine.original, watch)
         elif key not in self._meters:
             scale, whole = self._scale(engine), self.dense_cost[rule.measure]
-            self._meters[key] = Count(engine.subject, self.example, scale, rule.measure, whole)
+            self._meters[key] = Count(engine.original, self.example, scale, rule.measure, whole)
         return self._meters[key]
 
     def _scale(self, engine: Engine) -> float:
         """The multiply-adds for `example` over those on the tape."""
         if engine not in self._scales:
             whole = count(engine.network.model, self.example).multi_adds
-            self._scales[engine] = whole / max(engine.subject.multi_adds, 1)
+            self._scales[engine] = whole / max(engine.original.multi_adds, 1)
         return self._scales[engine]
 
     def _report(self, stage: str, step: int, steps: int) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from densenas.shrinking.choosing import Chooser
+from densenas.shrinking.cost.meters import Meter
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.leaning import Leaning, smallest
-from densenas.shrinking.meters import Meter
-from densenas.shrinking.plan import Move, Plan
+from densenas.shrinking.search.greedy import Chooser
+from densenas.shrinking.search.options import Leaning, smallest
+from densenas.shrinking.search.plan import Move, Plan
 from densenas.space.genotype import Genotype
 
 RANK_FACTORS = (0.5, 2.5)
@@ -123,7 +123,7 @@ class Planner:
     def _leaning(self, rank_factor: float) -> Leaning:
         factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}
         return Leaning(
-            factors, self.meter.alignment, self.engine.checker.barred, self.engine.subject.branches
+            factors, self.meter.alignment, self.engine.checker.barred, self.engine.original.branches
         )
 
     def _checked(self, planner: Callable[[], Plan]) -> Choice:

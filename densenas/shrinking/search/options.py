@@ -7,8 +7,8 @@ import numpy as np
 
 from densenas.graph.layer import Layer
 from densenas.graph.network import Family
-from densenas.shrinking.plan import Bottleneck, Move, Plan
-from densenas.shrinking.pricing import Prices, shape_of
+from densenas.shrinking.cost.prices import Prices, shape_of
+from densenas.shrinking.search.plan import Bottleneck, Move, Plan
 from densenas.space.genotype import State
 
 

@@ -1,0 +1,1 @@
+"""The samples that a network is measured on, and the statistics of its layers."""

@@ -1,0 +1,1 @@
+"""What a plan costs: parameters, MACs or latency."""

@@ -1,0 +1,1 @@
+"""Repair: sequential layer-wise reconstruction by least squares."""

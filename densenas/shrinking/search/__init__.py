@@ -1,0 +1,1 @@
+"""The plan, the greedy choice of moves, and the search under a budget."""
