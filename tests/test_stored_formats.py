@@ -93,3 +93,38 @@ def test_a_run_of_format_2_repeats_its_result_and_retrains(second, capfd):
     assert again["retrained"]["metrics"] == before["metrics"] and again["derived"]["changes"]
     longer = printed(capfd, "retrain", "--run", "run", "--steps", "1")["retrained"]
     assert longer["metrics_at_start"] == pytest.approx(before["metrics_at_start"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("run", "space", "expected"),
+    [
+        ("relaxed", "net.py:Net", [0.214718, 0.273985, 0.280077]),
+        ("threshold", None, [0.025226, 0.365357, 0.711403]),
+        ("study/trials/0", None, [0.025043, 0.366547, 0.710591]),
+    ],
+)
+def test_the_models_of_other_runs_of_format_2_compute_what_they_did(second, run, space, expected):
+    output = densenas.load(run, space)(torch.linspace(0, 1, 48).view(1, 3, 4, 4))
+    assert output[0, :3, 1, 1].tolist() == pytest.approx(expected, abs=2e-6)
+
+
+def test_a_threshold_run_of_format_2_repeats_its_result_in_the_same_folder(second, capfd):
+    before = json.loads(Path("threshold/threshold-0.5/retrained/result.json").read_text())
+    again = printed(capfd, "run", "--run", "threshold")["retrained"]
+    assert again["metrics"] == before["metrics"]
+    assert again["model"] == "threshold-0.5/retrained.safetensors"
+    assert [folder.name for folder in Path("threshold").glob("threshold-*")] == ["threshold-0.5"]
+
+
+def test_a_relaxed_supernet_of_format_2_derives_the_same_genotype_again(second, capfd):
+    before = densenas.Genotype.load("relaxed/threshold-0.33/genotype.json")
+    shutil.rmtree("relaxed/threshold-0.33")
+    derived = printed(capfd, "derive", "--run", "relaxed", "--space", "net.py:Net")["derived"]
+    assert (derived["full"], derived["cut"], derived["params"]) == (3, 2, 436)
+    assert densenas.Genotype.load("relaxed/threshold-0.33/genotype.json") == before
+
+
+def test_a_study_of_format_2_keeps_its_trials_and_goes_on(second, capfd):
+    before = json.loads(Path("study/result.json").read_text())["trials"]
+    trials = printed(capfd, "tune", "--run", "study", "--trials", "2")["trials"]
+    assert trials[:1] == before and len(trials) == 2
