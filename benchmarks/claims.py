@@ -18,7 +18,7 @@ from statistics import fmean, stdev
 
 from densenas.cli.app import execute
 from densenas.files import write_text
-from densenas.runs.verdict import Lead, lead
+from densenas.runs.stages.verdict import Lead, lead
 
 METRICS = {"psnr": ("PSNR", 3), "ssim": ("SSIM", 4), "linf": ("L∞", 4)}
 """The heading of each, and its decimals."""

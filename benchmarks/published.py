@@ -21,7 +21,7 @@ from torch import nn
 
 import densenas
 from densenas.graph.running import placed_like
-from densenas.tasks.sr.evaluation import ScoringSet
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 

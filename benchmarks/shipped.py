@@ -22,9 +22,9 @@ import densenas
 from densenas import models
 from densenas.cli.app import execute
 from densenas.deploy.latency import side_by_side
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.metrics import score
-from densenas.tasks.sr.tiling import Enlarger
+from densenas.tasks.sr.enlarging.tiling import Enlarger
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
+from densenas.tasks.sr.scoring.luminance_metrics import score
 
 CASES = [(2, 95), (2, 85), (2, 75), (2, 50), (3, 85), (4, 85)]
 """Scales and JPEG qualities."""

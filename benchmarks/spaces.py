@@ -18,8 +18,8 @@ from densenas.search_spaces.gated import GatedNet
 from densenas.shrinking.controls import rule_of_thumb
 from densenas.space.derived import untrained
 from densenas.space.wiring import Wiring
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.settings import LossSettings
+from densenas.tasks.sr.data_settings import LossSettings
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
 
 RECIPE = {"optimizer": "muon", "lr": 5e-3, "weight_decay": 0.1, "validations": 1, "device": "cpu"}
 

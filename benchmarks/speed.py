@@ -20,12 +20,12 @@ from PIL import Image
 import densenas
 from densenas.darts.search import Search
 from densenas.deploy.latency import Stopwatch, side_by_side, torch_runner
-from densenas.runs.config import Config
-from densenas.runs.overrides import from_flags
+from densenas.runs.configuration.config import Config
+from densenas.runs.configuration.overrides import from_flags
 from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.space.wiring import Wiring
-from densenas.tasks.sr.settings import DataSettings
+from densenas.tasks.sr.data_settings import DataSettings
 from densenas.training.retraining import Retraining
 
 from plain import PlainSearch

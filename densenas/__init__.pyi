@@ -6,9 +6,9 @@ from .errors import DenseNASError as DenseNASError
 from .graph.cost import Cost as Cost
 from .graph.rules.modules import LayerRule as LayerRule
 from .graph.rules.modules import register_rule as register_rule
-from .runs.contract import check_space as check_space
-from .runs.saving import load as load
-from .runs.saving import save as save
+from .runs.configuration.contract import check_space as check_space
+from .runs.model_files.saving import load as load
+from .runs.model_files.saving import save as save
 from .shrinking.api import derive as derive
 from .shrinking.api import shrink as shrink
 from .shrinking.fidelity import Fidelity as Fidelity
@@ -26,7 +26,7 @@ from .tasks.plugin import Metric as Metric
 from .tasks.plugin import Panel as Panel
 from .tasks.plugin import Picture as Picture
 from .tasks.plugin import TaskPlugin as TaskPlugin
-from .tasks.sr.settings import DataSettings as DataSettings
+from .tasks.sr.data_settings import DataSettings as DataSettings
 from .tasks.sr.task import SuperResolution as SuperResolution
 from .training.loop import Outcome as Outcome
 from .training.progress import Progress as Progress

@@ -16,8 +16,8 @@ from densenas.errors import Stopped
 from densenas.space import junction
 from densenas.space.wiring import Wiring
 from densenas.training import ranks
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.retraining import Retraining
-from densenas.training.settings import TrainSettings
 
 from toys import assert_same_state, small_asdcn, upscaling_task
 

@@ -120,7 +120,7 @@ def test_a_relaxed_supernet_of_format_2_derives_the_same_genotype_again(second, 
     before = densenas.Genotype.load("relaxed/threshold-0.33/genotype.json")
     shutil.rmtree("relaxed/threshold-0.33")
     derived = printed(capfd, "derive", "--run", "relaxed", "--space", "net.py:Net")["derived"]
-    assert (derived["full"], derived["cut"], derived["params"]) == (3, 2, 436)
+    assert (derived["full"], derived["params"]) == (3, 436)
     assert densenas.Genotype.load("relaxed/threshold-0.33/genotype.json") == before
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import images, models, training
+from densenas.cli import images, models, run_commands
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -16,9 +16,9 @@ MISTAKE, FAULT = 2, 1
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
-    *(training.run, training.search, training.derive, training.retrain, training.compare),
-    *(training.tune, images.evaluate, images.upscale, models.plot, training.report),
-    *(models.export, models.info, models.spaces, models.models),
+    *(run_commands.run, run_commands.search, run_commands.derive, run_commands.retrain),
+    *(run_commands.compare, run_commands.tune, images.evaluate, images.upscale, models.plot),
+    *(run_commands.report, models.export, models.info, models.spaces, models.models),
 ):
     app.command()(command)
 

@@ -12,7 +12,7 @@ from typer import Exit, Option
 
 from densenas.cli.terminal import TerminalSession, results_only, say, show_json
 from densenas.errors import DenseNASError, Stopped
-from densenas.runs.overrides import from_file, from_flags, overlay
+from densenas.runs.configuration.overrides import from_file, from_flags, overlay
 from densenas.runs.session import OUT_OF_TIME_FILE
 
 OUT_OF_TIME = 75

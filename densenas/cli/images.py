@@ -41,9 +41,9 @@ def evaluate(
     Example: densenas evaluate --data Set5 --data Set14 --model bicubic --model runs/first
     """
     from densenas.cli.upscalers import open_upscalers
-    from densenas.runs.model_file import model_name
-    from densenas.tasks.sr.degradations import named
-    from densenas.tasks.sr.evaluation import ScoringSet
+    from densenas.runs.model_files.model_file import model_name
+    from densenas.tasks.sr.data.degradations import named
+    from densenas.tasks.sr.scoring.evaluation import ScoringSet
 
     if json and format != "table":
         raise DenseNASError("Give --json or --format, not both.")
@@ -81,8 +81,8 @@ def upscale(
     Example: densenas upscale photo.jpg --out big.png
     """
     from densenas.cli.upscalers import DEFAULT_SCALE, open_upscalers, suited_upscalers
-    from densenas.runs.model_file import model_name
-    from densenas.tasks.sr.upscaling import ModelFor, upscale_path
+    from densenas.runs.model_files.model_file import model_name
+    from densenas.tasks.sr.enlarging.upscaling import ModelFor, upscale_path
 
     network: ModelFor
     chosen: dict[str, str] = {}

@@ -13,7 +13,7 @@ from densenas.cli.terminal import say, show_table
 from densenas.errors import DenseNASError, refuse_existing
 from densenas.models import config_of, file_of
 from densenas.models.cards import cards
-from densenas.runs.overrides import Overrides, from_flags
+from densenas.runs.configuration.overrides import Overrides, from_flags
 from densenas.runs.session import Session
 
 
@@ -38,7 +38,7 @@ def plot(
 
     Example: densenas plot --block 1 --out block.png
     """
-    from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
+    from densenas.runs.model_files.model_file import ModelFile, is_shipped, model_name, model_path
     from densenas.runs.results import DerivationResult
     from densenas.space.genotype import Genotype
     from densenas.viz.graphs import plot
@@ -92,7 +92,7 @@ def export(
     from densenas.deploy.onnx_file import export
     from densenas.deploy.onnx_graph import require_onnx
     from densenas.runs.from_model import task_of
-    from densenas.runs.model_file import ModelFile, model_name, model_path
+    from densenas.runs.model_files.model_file import ModelFile, model_name, model_path
 
     refuse_existing(out, overwrite)
     if out.suffix.lower() != ".onnx":
@@ -147,8 +147,8 @@ def spaces() -> Output:
 
     Example: densenas spaces
     """
-    from densenas.runs.spaces import Space, installed_spaces
-    from densenas.runs.tasks import plugin_class
+    from densenas.runs.configuration.spaces import Space, installed_spaces
+    from densenas.runs.configuration.tasks import plugin_class
 
     found = [Space(name, plugin_class()().space_options()) for name in installed_spaces()]
     rows = [(space.name, space.summary, ", ".join(space.defaults)) for space in found]

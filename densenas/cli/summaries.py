@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from densenas.deploy.int8 import Quantised
     from densenas.models.cards import Card
     from densenas.runs.commands import Summary
-    from densenas.runs.results import DerivationResult, Front, Size
-    from densenas.runs.verdict import Comparison, Lead
+    from densenas.runs.results import DerivationResult, Front, NetworkSize
+    from densenas.runs.stages.verdict import Comparison, Lead
     from densenas.tune.findings import Findings
 
 LISTED_JUNCTIONS = 24
@@ -26,7 +26,7 @@ def of_run(summary: Summary, against: str) -> Output:
     return document, lambda: _show_run(summary, against)
 
 
-def show_size(size: Size) -> None:
+def show_size(size: NetworkSize) -> None:
     pairs = [
         ("Connections", size.dense_connections, size.connections),
         ("Parameters", size.dense_params, size.params),
@@ -92,7 +92,7 @@ def show_front(front: Front, run: Path | None, against: str) -> None:
 
 
 def show_comparison(comparison: Comparison, against: str) -> None:
-    from densenas.runs.verdict import CONTENDERS
+    from densenas.runs.stages.verdict import CONTENDERS
 
     say(f"\n{comparison.rule.capitalize()}, {counted(len(comparison.seeds), 'seed')}.", "bold")
     against *= comparison.scored_on == ["validation"]

@@ -11,7 +11,7 @@ from densenas import models
 from densenas.errors import DenseNASError
 from densenas.models.suiting import suited_to
 from densenas.runs import folder
-from densenas.runs.model_file import ModelFile, model_path
+from densenas.runs.model_files.model_file import ModelFile, model_path
 from densenas.runs.session import Session
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.training.devices import pick_device

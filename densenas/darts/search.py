@@ -12,10 +12,10 @@ from densenas.darts.bilevel import AlphaGradient
 from densenas.darts.threshold import DEFAULT_THRESHOLD, threshold_states
 from densenas.space.wiring import Wiring
 from densenas.tasks.base import BaseTask, Batch
+from densenas.training.hyperparameters import Rate, Share, TrainSettings
 from densenas.training.loop import Loop, Outcome
 from densenas.training.optimizers import adam
 from densenas.training.progress import Callback
-from densenas.training.settings import Rate, Share, TrainSettings
 
 SETTLE_CHECKS = 100
 """How often in a search the genotype is looked at."""

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from PIL.TiffImagePlugin import TiffImageFile
 
 from densenas.models import PHOTO
-from densenas.tasks.sr.compression import jpeg_quality
+from densenas.tasks.sr.formats.jpeg_quality import jpeg_quality
 
 CLEAN_FROM_QUALITY = {2: 95}
 """By scale. Above ×2, a clean model draws scratches on skin even in a JPEG of quality 100."""

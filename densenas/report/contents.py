@@ -9,13 +9,13 @@ from typing import Any
 
 from densenas.errors import DenseNASError
 from densenas.runs import folder, user_code
-from densenas.runs.config import CODE_FLAGS, Config
-from densenas.runs.model_file import ModelFile, read_model
-from densenas.runs.overrides import group
+from densenas.runs.configuration.config import CODE_FLAGS, Config
+from densenas.runs.configuration.overrides import group
+from densenas.runs.configuration.tasks import plugin_class
+from densenas.runs.model_files.model_file import ModelFile, read_model
 from densenas.runs.results import DerivationResult, TrainingResult
 from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
-from densenas.runs.tasks import plugin_class
 from densenas.stored import JsonFile, check_header
 from densenas.tasks.base import same_data
 from densenas.tasks.plugin import TaskPlugin

@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from densenas.errors import DenseNASError
-from densenas.report.charts import Charts
 from densenas.report.contents import Contents, Record
 from densenas.report.repeat import repeat
+from densenas.report.run_charts import Charts
 from densenas.report.scores import Scored, boards_on, gap, leading_metric, validation_board
-from densenas.runs.verdict import CONTENDERS
+from densenas.runs.stages.verdict import CONTENDERS
 from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import amount, counted, short_names, worded

@@ -4,7 +4,7 @@ import shlex
 
 from densenas.report.contents import Contents
 from densenas.runs import folder, user_code
-from densenas.runs.config import CODE_FLAGS
+from densenas.runs.configuration.config import CODE_FLAGS
 from densenas.text import short_names
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from densenas.report.contents import Contents
 from densenas.runs import folder
-from densenas.runs.model_file import ModelFile
+from densenas.runs.model_files.model_file import ModelFile
 from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import counted, short_names
 

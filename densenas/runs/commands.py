@@ -7,15 +7,16 @@ from typing import Any
 
 from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.errors import DenseNASError
-from densenas.runs import derivation, folder, training, user_code
-from densenas.runs.config import CODE_FLAGS, Config, absolute
+from densenas.runs import folder, user_code
+from densenas.runs.configuration.config import CODE_FLAGS, Config, absolute
+from densenas.runs.configuration.overrides import Given, Overrides, group, value_of
+from densenas.runs.configuration.tasks import plugin_class
 from densenas.runs.from_model import as_derivation, from_model, keep_start
-from densenas.runs.model_file import ModelFile, model_name, model_path, read_model
-from densenas.runs.overrides import Given, Overrides, group, value_of
-from densenas.runs.results import DerivationResult, Front, Size, TrainingResult
+from densenas.runs.model_files.model_file import ModelFile, model_name, model_path, read_model
+from densenas.runs.results import DerivationResult, Front, NetworkSize, TrainingResult
 from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.runs.tasks import plugin_class
+from densenas.runs.stages import derivation, training
 from densenas.shrinking.config import Rule
 from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut
@@ -177,7 +178,7 @@ def retrain(path: Path | None, given: Overrides, session: Session, genotype: str
 
 def size(
     model: str | None, path: Path | None, given: Overrides, genotype: Path | None, session: Session
-) -> Size:
+) -> NetworkSize:
     """Of a model, or of a space if the settings describe one."""
     settings = [g.origin for key, g in given.items() if key not in CODE_FLAGS]
     settings += ["--genotype"] if genotype else []

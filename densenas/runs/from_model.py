@@ -8,14 +8,14 @@ from densenas import models
 from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.runs import folder, user_code
-from densenas.runs.blueprint import Blueprint
-from densenas.runs.config import Config, absolute, preset_values
-from densenas.runs.model_file import ModelFile, is_shipped, model_name, model_path
-from densenas.runs.overrides import Overrides, from_file, group, value_of
+from densenas.runs.configuration.config import Config, absolute, preset_values
+from densenas.runs.configuration.overrides import Overrides, from_file, group, value_of
+from densenas.runs.configuration.spaces import Space
+from densenas.runs.model_files.blueprint import Blueprint
+from densenas.runs.model_files.model_file import ModelFile, is_shipped, model_name, model_path
 from densenas.runs.results import DerivationResult
 from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
-from densenas.runs.spaces import Space
 from densenas.space.genotype import Genotype
 from densenas.tasks.base import BaseTask
 

@@ -11,7 +11,7 @@ from densenas.stored import JsonFile, write_json
 
 
 @dataclass(frozen=True)
-class Size:
+class NetworkSize:
     params: int
     multi_adds: int
     connections: int
@@ -23,11 +23,11 @@ class Size:
     dense_connections: int
 
     @staticmethod
-    def counted(genotype: Genotype, cost: Cost, dense: Cost) -> "Size":
+    def counted(genotype: Genotype, cost: Cost, dense: Cost) -> "NetworkSize":
         """The connections are those of the latest step that had junctions."""
         while genotype.base and not genotype.junctions:
             genotype = genotype.base
-        return Size(
+        return NetworkSize(
             params=cost.params,
             multi_adds=cost.multi_adds,
             connections=genotype.connections,
@@ -68,7 +68,7 @@ class TrainingResult(Stored):
 
 
 @dataclass(frozen=True)
-class DerivationResult(Size, Stored):
+class DerivationResult(NetworkSize, Stored):
     kind = "derivation result"
 
     name: str
@@ -94,7 +94,7 @@ class DerivationResult(Size, Stored):
     """The moves that were made, the fidelity and what was pinned, in words."""
 
     @classmethod
-    def of(cls, name: str, rule: str, genotype: Genotype, size: Size, **rest: Any) -> Self:
+    def of(cls, name: str, rule: str, genotype: Genotype, size: NetworkSize, **rest: Any) -> Self:
         rest |= {"shares": {}, **genotype.to_dict(), **asdict(size)}
         return cls(name=name, rule=rule, **rest)
 

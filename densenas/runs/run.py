@@ -22,10 +22,10 @@ from densenas.errors import DenseNASError, first_line
 from densenas.files import remove_partial_files, write_text
 from densenas.graph.running import mode, quiet_trial, seeded
 from densenas.runs import folder, user_code
-from densenas.runs.blueprint import Blueprint
-from densenas.runs.config import Config, as_yaml
-from densenas.runs.model_file import ModelFile
-from densenas.runs.overrides import group
+from densenas.runs.configuration.config import Config, as_yaml
+from densenas.runs.configuration.overrides import group
+from densenas.runs.model_files.blueprint import Blueprint
+from densenas.runs.model_files.model_file import ModelFile
 from densenas.runs.results import DerivationResult, TrainingResult
 from densenas.runs.session import OUT_OF_TIME_FILE, Session
 from densenas.shrinking.config import Rule

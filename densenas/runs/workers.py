@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from densenas.runs.config import Config
+from densenas.runs.configuration.config import Config
 from densenas.runs.folder import START
-from densenas.runs.model_file import ModelFile
+from densenas.runs.model_files.model_file import ModelFile
 from densenas.runs.run import Run, Start
 from densenas.runs.session import Session
 from densenas.training import ranks

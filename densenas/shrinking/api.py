@@ -11,8 +11,8 @@ from densenas.shrinking.calibration.samples import Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.pipeline import Shrinker
 from densenas.shrinking.result import Derivation
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.progress import Callback
-from densenas.training.settings import TrainSettings
 
 
 def shrink(

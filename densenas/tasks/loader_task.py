@@ -14,7 +14,7 @@ from densenas.graph.running import NamedInputs, devices_of, placed_for_loss
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, Batch, Part, batch_size, items, take_samples
 from densenas.tasks.fingerprints import fingerprint, moments
-from densenas.tasks.validation import Accumulator, Pooled, Result, as_number
+from densenas.tasks.validation import Accumulator, BatchResult, Pooled, as_number
 
 Keys = int | str | Sequence[int | str]
 
@@ -121,7 +121,9 @@ class Task(BaseTask):
             inputs, targets = self.inputs(batch), self.targets(batch)
             sizes = batch_size((*inputs, *targets), 0), batch_size((*inputs, *targets), 1)
             # A copy, since a model may return a buffer that its next call overwrites.
-            result = Result((map_tensors(Tensor.clone, self.output(model, batch)), *targets), sizes)
+            result = BatchResult(
+                (map_tensors(Tensor.clone, self.output(model, batch)), *targets), sizes
+            )
             for metric in objects.values():
                 metric.update(*result.arguments)
             for pool in pools:

@@ -31,7 +31,7 @@ class Accumulator(Protocol):
 
 
 @dataclass(frozen=True)
-class Result:
+class BatchResult:
     """What a model made of one batch."""
 
     arguments: tuple[Any, ...]
@@ -52,11 +52,11 @@ class Pooled:
         self, functions: Mapping[str, Callable[..., Any]], axis: int | None, *, means: bool
     ) -> None:
         self._functions, self._axis, self._means = functions, axis, means
-        self._held: list[Result] = []
+        self._held: list[BatchResult] = []
         self._bytes = self._samples = 0
         self._parts: list[tuple[dict[str, float], int]] = []
 
-    def add(self, result: Result) -> None:
+    def add(self, result: BatchResult) -> None:
         if not self._functions:
             return
         full = self._samples >= LOSS_SAMPLES or self._bytes >= LOSS_BYTES
@@ -100,11 +100,13 @@ def as_number(value: Any) -> float:
 
 
 def _over_all(
-    function: Callable[..., Any], results: Sequence[Result], axis: int | None, *, is_loss: bool
+    function: Callable[..., Any], results: Sequence[BatchResult], axis: int | None, *, is_loss: bool
 ) -> float:
     """`function` of the joined batches, or else its mean over them."""
 
-    def score(part: Sequence[Result], axis: int, ragged: Sequence[Result] = ()) -> float | None:
+    def score(
+        part: Sequence[BatchResult], axis: int, ragged: Sequence[BatchResult] = ()
+    ) -> float | None:
         try:
             counts = [result.sizes[axis] for result in part]
             joined = [
@@ -175,11 +177,13 @@ def _joined(values: list[Any], counts: list[int], axis: int, ragged: list[Any]) 
     return with_members(first, joined) if joined else first
 
 
-def _is_ragged(results: Sequence[Result]) -> bool:
+def _is_ragged(results: Sequence[BatchResult]) -> bool:
     return len({tuple(x.shape[1:] for x in tensors(r.arguments).values()) for r in results}) > 1
 
 
-def _by_batch(function: Callable[..., Any], results: Sequence[Result], axis: int | None) -> float:
+def _by_batch(
+    function: Callable[..., Any], results: Sequence[BatchResult], axis: int | None
+) -> float:
     return _mean((as_number(function(*r.arguments)), r.sizes[axis or 0]) for r in results)
 
 

@@ -20,13 +20,13 @@ from densenas.graph.running import mode, seeded
 from densenas.tasks.base import BaseTask, Batch, Part, not_finite
 from densenas.training import ranks
 from densenas.training.devices import pick_device
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.optimizers import restore
 from densenas.training.progress import Callback, Progress
 from densenas.training.resuming import Scorer, other_setup, other_work, structure
-from densenas.training.settings import TrainSettings
 from densenas.training.stepper import Stepper
-from densenas.training.summaries import Summary, seed_from, summary
 from densenas.training.tensor_files import load_checkpoint, save_checkpoint
+from densenas.training.weight_signature import Summary, seed_from, summary
 
 CHECKPOINT_SECONDS = (2.0, 30.0)
 """Checkpoints take a hundredth of the time, but are no closer or further apart than this."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from densenas.graph.running import mode, seeded
 from densenas.tasks.base import BaseTask, Batch, same_data, validate
 from densenas.training.precision import MasterWeights
-from densenas.training.summaries import Summary, differing, summary
+from densenas.training.weight_signature import Summary, differing, summary
 
 State = dict[str, Any]
 

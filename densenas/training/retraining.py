@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from densenas.tasks.base import BaseTask
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.loop import Loop, Outcome
 from densenas.training.progress import Callback
-from densenas.training.settings import TrainSettings
 
 
 class Retraining(Loop):

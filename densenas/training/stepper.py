@@ -15,9 +15,9 @@ from densenas.graph.running import MemoryFormat, arguments, placed_like
 from densenas.tasks.base import BaseTask, Batch, batch_size
 from densenas.training import ranks
 from densenas.training.devices import can_compile
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.optimizers import hidden_matrices, laid_out_like, make_optimizers
 from densenas.training.replay import Replay, surely_repeats
-from densenas.training.settings import TrainSettings
 
 COMPILE_FROM_STEPS = 20_000
 """On an H100, compiling repays its start-up after 12,000 to 17,000 steps."""

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from densenas.files import write_text
-from densenas.runs.config import as_yaml
+from densenas.runs.configuration.config import as_yaml
 from densenas.stored import JsonFile, header, write_json
-from densenas.tune.plan import Plan
 from densenas.tune.study import Study, Trial
+from densenas.tune.study_spec import StudySpec
 from densenas.viz.charts import TrialPoint, history_chart
 from densenas.viz.history import pareto_front
 
@@ -31,7 +31,7 @@ class Findings:
     charts: list[str]
 
 
-def publish(study: Study, plan: Plan) -> Findings:
+def publish(study: Study, plan: StudySpec) -> Findings:
     """Brings the configurations and the charts up to date with the trials that have ended."""
     with study.lock:
         findings, result = _findings(study.trials(), plan), study.path / "result.json"
@@ -58,7 +58,7 @@ def recommend(front: list[Trial]) -> tuple[Trial, str]:
     return knee, "the knee of the front, past which more parameters buy less quality"
 
 
-def _findings(trials: list[Trial], plan: Plan) -> Findings:
+def _findings(trials: list[Trial], plan: StudySpec) -> Findings:
     task, best, picked_as = plan.run.task, None, None
     first_with = {t.scores: t for t in reversed(trials) if t.state == "complete"}
     unbeaten = pareto_front(_points(trials), task.higher_is_better)
@@ -82,7 +82,7 @@ def _findings(trials: list[Trial], plan: Plan) -> Findings:
     )
 
 
-def _write_files(findings: Findings, folder: Path, plan: Plan) -> None:
+def _write_files(findings: Findings, folder: Path, plan: StudySpec) -> None:
     metric = findings.metric + plan.run.session.against
     for file in folder.glob("front/trial-*.yaml"):
         file.unlink()

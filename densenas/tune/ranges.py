@@ -13,9 +13,9 @@ from optuna.distributions import (
 )
 
 from densenas.errors import DenseNASError
-from densenas.runs.compare import WIDTH_OPTIONS
-from densenas.runs.config import Config
-from densenas.runs.overrides import Given
+from densenas.runs.configuration.config import Config
+from densenas.runs.configuration.overrides import Given
+from densenas.runs.stages.compare import WIDTH_OPTIONS
 from densenas.settings import SettingError, Settings
 from densenas.shrinking.budget import Budget
 

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from densenas.errors import DenseNASError
 from densenas.runs.folder import changes
 from densenas.stored import JsonFile, write_json
-from densenas.tune.plan import Plan
+from densenas.tune.study_spec import StudySpec
 
 USUAL_TRIALS = 20
 
@@ -59,7 +59,7 @@ class Study:
             )
         return {}
 
-    def join(self, plan: Plan, total: int | None) -> None:
+    def join(self, plan: StudySpec, total: int | None) -> None:
         """Creates the study, or checks that `plan` is its own. `total` replaces the study's."""
         record = {
             "max_params": plan.max_params,

@@ -9,14 +9,15 @@ from pathlib import Path
 import torch
 
 from densenas.errors import DenseNASError, Stopped
-from densenas.runs import derivation, folder, training
-from densenas.runs.overrides import Overrides
+from densenas.runs import folder
+from densenas.runs.configuration.overrides import Overrides
 from densenas.runs.session import OUT_OF_TIME_FILE, Session
+from densenas.runs.stages import derivation, training
+from densenas.tune.early_stopping import Pruned, Pruner
 from densenas.tune.findings import Findings, publish
-from densenas.tune.plan import Plan
-from densenas.tune.pruning import Pruned, Pruner
-from densenas.tune.sampling import propose
+from densenas.tune.sampler import propose
 from densenas.tune.study import Study, Trial
+from densenas.tune.study_spec import StudySpec
 
 WAIT_SECONDS = 0.5
 MOST_PUT_OFF = 3
@@ -33,7 +34,7 @@ def tune(
     max_params: str | None = None,
 ) -> tuple[Path, Findings]:
     """Returns when the whole study has ended, so that it can take over from a process that dies."""
-    plan = Plan(given, ranges, max_params, Study(path).read() if path else {}, session)
+    plan = StudySpec(given, ranges, max_params, Study(path).read() if path else {}, session)
     study = Study(path or folder.new_folder("tune"))
     study.join(plan, trials)
     session.run = study.path
@@ -65,7 +66,7 @@ def tune(
     return study.path, findings
 
 
-def _attempt(trial: Trial, study: Study, plan: Plan, session: Session) -> str | None:
+def _attempt(trial: Trial, study: Study, plan: StudySpec, session: Session) -> str | None:
     """Leaves the trial ended, or else returns the fault of the machine that stopped it."""
     values = ", ".join(f"{key}={value}" for key, value in trial.values.items())
     session.note(f"Trial {trial.number}: {values}")
@@ -105,7 +106,7 @@ def _machine_fault(error: BaseException | None) -> str | None:
     return _machine_fault(error.__cause__)
 
 
-def _train(trial: Trial, study: Study, plan: Plan) -> float:
+def _train(trial: Trial, study: Study, plan: StudySpec) -> float:
     run, pruner = plan.run_with(trial.values), Pruner(trial, study, plan)
     rule = run.check_for_search()
     with run.opened(study.folder(trial.number)):

@@ -16,7 +16,7 @@ LinkKind = State | Literal["fixed", "feed"]
 
 
 @dataclass(frozen=True)
-class Layer:
+class DiagramLayer:
     label: str
     role: Role
     removed: bool = False
@@ -37,7 +37,7 @@ class Link:
 @dataclass(frozen=True)
 class Diagram:
     title: str
-    layers: list[Layer]
+    layers: list[DiagramLayer]
     links: list[Link]
 
 
@@ -52,7 +52,7 @@ class _Block:
     def __init__(self, genotype: Genotype, flow: Flow, module: str, searched: list[str]) -> None:
         self.genotype, self.flow, self.module = genotype, flow, module
         self.junctions = flow.members(searched, module)
-        self.layers: dict[Any, Layer] = {}
+        self.layers: dict[Any, DiagramLayer] = {}
         self.paths: dict[Any, str] = {}
         self.drawn_as: dict[Any, Any] = {}
         """The layer that stands for each junction, and for each value that a junction reads."""
@@ -77,7 +77,7 @@ class _Block:
             first = replace(first, role="input")
         return Diagram(title(self.module), [first, *rest], links)
 
-    def _named_apart(self, row: list[Any]) -> list[Layer]:
+    def _named_apart(self, row: list[Any]) -> list[DiagramLayer]:
         """Layers with the same short name get their whole path, and then a number."""
         labels = Counter(self.layers[value].label for value in row)
         layers, seen = [], Counter[str]()
@@ -115,7 +115,7 @@ class _Block:
         self.by_path[path], self.paths[junction] = junction, name
 
     def _add(self, value: Any, label: str, role: Role, path: str) -> None:
-        self.layers[value] = Layer(label, role, self.flow.is_removed(value, path))
+        self.layers[value] = DiagramLayer(label, role, self.flow.is_removed(value, path))
         self.drawn_as[value] = value
 
     def _earlier_junction(self, source: str, value: Any) -> Any:

@@ -14,7 +14,7 @@ from densenas.viz import style
 from densenas.viz.blocks import find_block, group_junctions, names_within
 from densenas.viz.canvas import Canvas, Point, picture_format
 from densenas.viz.diagram import diagrams
-from densenas.viz.page import draw_blocks
+from densenas.viz.grid import draw_blocks
 from densenas.viz.render import render, render_all
 from densenas.viz.tables import Kept, KeptLayer, draw_changes, draw_layers
 
@@ -26,7 +26,7 @@ MAX_PIXELS = 20e6
 MAX_SIDE = 16_000
 
 
-class Result(Protocol):
+class Plottable(Protocol):
     """A `Derivation`."""
 
     @property
@@ -47,7 +47,7 @@ class Svg(str):
 
 
 def plot(
-    subject: Genotype | Result,
+    subject: Genotype | Plottable,
     out: str | PathLike[str] | None = None,
     block: str | int | None = None,
 ) -> Svg | None:
@@ -129,7 +129,7 @@ def _draw_genotype(canvas: Canvas, genotype: Genotype, block: str | int | None) 
     return max(width, table[0], 200), max(height + table[1], 20)
 
 
-def _draw_result(canvas: Canvas, result: Result, block: str | int | None) -> Point:
+def _draw_result(canvas: Canvas, result: Plottable, block: str | int | None) -> Point:
     if not hasattr(result, "layers"):
         kind = type(result).__name__
         raise DenseNASError(f"plot takes a genotype, or what shrink or derive gave, not a {kind}.")

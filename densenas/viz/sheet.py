@@ -18,7 +18,7 @@ _SIDE, _GAP, _CAPTION, _MARGIN = 1.3, 0.06, 0.24, 0.24  # inches
 
 
 @dataclass(frozen=True)
-class Panel:
+class SheetCell:
     name: str
     caption: str
     pixels: np.ndarray
@@ -40,7 +40,7 @@ def png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def sheet_pdf(rows: Sequence[tuple[str, Sequence[Panel]]], ceiling: float) -> bytes:
+def sheet_pdf(rows: Sequence[tuple[str, Sequence[SheetCell]]], ceiling: float) -> bytes:
     """A row of panels for each named image, over the key to the error maps."""
     width = _MARGIN + max(len(panels) for _, panels in rows) * (_SIDE + _GAP)
     height = _GAP + len(rows) * (_SIDE + _CAPTION) + 0.25

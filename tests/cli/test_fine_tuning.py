@@ -18,7 +18,7 @@ TABULAR = ("--space", "toys:Tabular", "--task", "toys:tabular_task")
 @pytest.fixture(autouse=True)
 def _no_pictures(monkeypatch):
     """Drawing takes longer than these trainings, and is tested elsewhere."""
-    monkeypatch.setattr("densenas.runs.derivation.plot", lambda *_: None)
+    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from densenas.report import charts, page
+from densenas.report import page, run_charts
 from densenas.report.contents import Contents
 from densenas.runs.session import Session
-from densenas.runs.verdict import Comparison, Entry, contenders
+from densenas.runs.stages.verdict import Comparison, Entry, contenders
 from densenas.stored import write_json
 from densenas.tasks.sr.bicubic import reduce
 from densenas.viz import render
@@ -37,7 +37,7 @@ def task():
 def no_charts(monkeypatch):
     """They take most of a page's time."""
     for name in ("curves_chart", "shares_chart", "size_chart", "leads_chart"):
-        monkeypatch.setattr(charts, name, lambda *_: {"svg": b"<svg/>"})
+        monkeypatch.setattr(run_charts, name, lambda *_: {"svg": b"<svg/>"})
 
 
 def words(path, part="header"):

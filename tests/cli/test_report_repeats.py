@@ -10,9 +10,9 @@ import pytest
 from densenas.report import report
 from densenas.report.contents import Contents
 from densenas.report.repeat import repeat
-from densenas.runs import derivation
 from densenas.runs.folder import current_model
 from densenas.runs.session import Session
+from densenas.runs.stages import derivation
 
 from commands import TINY, write_pictures
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import densenas as library
-from densenas.runs import model_file, training, user_code
+from densenas.runs import user_code
+from densenas.runs.model_files import model_file
+from densenas.runs.stages import training
 from densenas.training.loop import Loop
 
 from commands import TINY, start

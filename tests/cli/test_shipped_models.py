@@ -17,8 +17,8 @@ from PIL import Image
 import densenas as library
 from densenas import models
 from densenas.models.cards import cards
-from densenas.runs.config import Config
-from densenas.runs.overrides import from_file
+from densenas.runs.configuration.config import Config
+from densenas.runs.configuration.overrides import from_file
 
 from toys import parameter_count
 
@@ -80,7 +80,7 @@ def test_a_card_has_the_true_score(densenas, card):
 
 @each_model
 def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
-    monkeypatch.setattr("densenas.runs.derivation.plot", lambda *_: None)
+    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
     options = ("--preset", "smoke", "--steps", 2, "--data", pictures, "--json")
     summary = densenas("retrain", "--model", card.name, *options).json
     assert (summary["retrained"]["steps"], summary["derived"]["params"]) == (2, card.params)

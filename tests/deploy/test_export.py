@@ -5,7 +5,7 @@ import torch
 import densenas
 from densenas.deploy.folding import fold_scales
 from densenas.deploy.latency import Stopwatch, sized
-from densenas.runs.contract import _random_genotype
+from densenas.runs.configuration.contract import _random_genotype
 from densenas.search_spaces.crdn import CRDN
 from densenas.shrinking.controls import rule_of_thumb
 from densenas.space.wiring import Wiring

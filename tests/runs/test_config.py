@@ -1,8 +1,8 @@
 import pytest
 
 from densenas import DenseNASError
-from densenas.runs.config import Config, as_yaml
-from densenas.runs.overrides import from_file, from_flags, overlay
+from densenas.runs.configuration.config import Config, as_yaml
+from densenas.runs.configuration.overrides import from_file, from_flags, overlay
 
 TEXT = """\
 # Größer

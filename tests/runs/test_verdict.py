@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import ttest_rel
 
-from densenas.runs.verdict import Entry, contenders, in_words, lead
+from densenas.runs.stages.verdict import Entry, contenders, in_words, lead
 
 OURS = [35.10, 35.21, 35.33]
 

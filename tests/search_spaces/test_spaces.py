@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import densenas
-from densenas.runs.spaces import Space, installed_spaces
+from densenas.runs.configuration.spaces import Space, installed_spaces
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
 from densenas.search_spaces.gated import GatedNet

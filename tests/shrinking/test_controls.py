@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from densenas.runs.contract import _random_genotype
+from densenas.runs.configuration.contract import _random_genotype
 from densenas.search_spaces.crdn import CRDN
 from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
 from densenas.space.wiring import Wiring

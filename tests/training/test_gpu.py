@@ -6,7 +6,7 @@ import torch
 import densenas
 from densenas.darts.search import Search, SearchSettings
 from densenas.errors import Stopped
-from densenas.tasks.sr.settings import DataSettings
+from densenas.tasks.sr.data_settings import DataSettings
 
 from toys import Tabular, assert_same_state, small_asdcn, tabular_task, upscaling_task
 

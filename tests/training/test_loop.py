@@ -10,10 +10,10 @@ import densenas
 from densenas.darts.search import Search, SearchSettings
 from densenas.errors import Diverged, Stopped
 from densenas.training import loop
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.optimizers import STEP_NORM, Muon
 from densenas.training.replay import surely_repeats
 from densenas.training.retraining import Retraining
-from densenas.training.settings import TrainSettings
 from densenas.training.tensor_files import load_checkpoint, save_checkpoint
 
 from toys import Tabular, assert_same_state, small_asdcn, tabular_task, upscaling_task

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from densenas.cli.app import execute
-from densenas.runs.overrides import from_flags
+from densenas.runs.configuration.overrides import from_flags
 from densenas.runs.session import Session
-from densenas.tune.plan import Plan
+from densenas.tune.study_spec import StudySpec
 
 OWN_CODE = """
 import os, time
@@ -79,6 +79,6 @@ def plan():
         file.write_text(ranges or "")
         code = ["space=own.py:Net", "task=own.py:task", "preset=smoke"]
         given = from_flags({}, [*code, *assignments])
-        return Plan(given, None if ranges is None else file, max_params, {}, Session())
+        return StudySpec(given, None if ranges is None else file, max_params, {}, Session())
 
     return make

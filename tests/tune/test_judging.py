@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from densenas.training.progress import Progress
+from densenas.tune.early_stopping import HALFWAY, Pruned, Pruner
 from densenas.tune.findings import recommend
-from densenas.tune.pruning import HALFWAY, Pruned, Pruner
 from densenas.tune.study import Study, Trial
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from densenas.errors import DenseNASError
-from densenas.tune.sampling import propose
+from densenas.tune.sampler import propose
 
 
 def proposals(plan, count, quality=lambda values: 0.0):

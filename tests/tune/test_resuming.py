@@ -12,7 +12,7 @@ import torch
 
 from densenas.cli.terminal import TerminalSession
 from densenas.darts.search import Search
-from densenas.runs.spaces import Space
+from densenas.runs.configuration.spaces import Space
 from densenas.tune.study import Study
 
 RANGES = "retrain.lr: {low: 1e-3, high: 0.3, log: true}\nsearch.warmup: {low: 0, high: 0.5}"

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from densenas.space.relaxing import frames
+from densenas.space.relaxing.call_tracker import CallTracker, Live, plain
 from densenas.space.relaxing.calls import Call, Decision, flatten, map_nested
-from densenas.space.relaxing.stand_ins import Shape
-from densenas.space.relaxing.tape import Live, Tape, plain
+from densenas.space.relaxing.stand_ins import LiveShape
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 
@@ -37,15 +37,15 @@ def _as_node(func: Any, args: tuple) -> tuple[str, Any, tuple]:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, tape: Tape, opened: Collection[str]) -> None:
+    def __init__(self, tracker: CallTracker, opened: Collection[str]) -> None:
         super().__init__()
-        self.tape, self.opened = tape, opened
+        self.tracker, self.opened = tracker, opened
         self.leaf: str | None = None
         """The leaf that is running, if one is."""
         self._leaf_depth = 0
         self._finish_leaf: Callable[[Any], Any] = lambda result: result
         self._busy = False
-        self._unranked = {id(tensor) for tensor in tape.inputs}
+        self._unranked = {id(tensor) for tensor in tracker.inputs}
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -73,13 +73,13 @@ class Recorder(TorchFunctionMode):
             with self.unwatched():
                 inplace = getattr(module, "inplace", False) is True
                 self._finish_leaf = self._start("call_module", path, args, kwargs, inplace)
-            self.leaf, self._leaf_depth = path, len(self.tape.running)
-        self.tape.running.append(path)
+            self.leaf, self._leaf_depth = path, len(self.tracker.running)
+        self.tracker.running.append(path)
         return (plain(args), plain(kwargs)) if starts_leaf else None
 
     def _leave(self, module: nn.Module, args: tuple, result: Any) -> Any:
-        self.tape.running.pop()
-        if self.leaf is None or len(self.tape.running) > self._leaf_depth:
+        self.tracker.running.pop()
+        if self.leaf is None or len(self.tracker.running) > self._leaf_depth:
             return None
         self.leaf = None
         with self.unwatched():
@@ -92,52 +92,52 @@ class Recorder(TorchFunctionMode):
         result = (self._record if self.leaf is None else self._note)(func, args, kwargs)
         if flatten(result, Tensor):
             used = {id(tensor) for tensor in flatten((args, kwargs), Tensor)}
-            self.tape.trace.uses.update(used & self.tape.state.keys())
+            self.tracker.trace.uses.update(used & self.tracker.state.keys())
         return result
 
     def _note(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func in CONCATENATIONS:
-            self.tape.trace.concatenating.add(self.tape.running[-1])
+            self.tracker.trace.concatenating.add(self.tracker.running[-1])
         result = func(*plain(args), **plain(kwargs))
         for tensor in flatten(result, Tensor):
-            self.tape.made_in_leaf[tensor] = self.leaf
+            self.tracker.made_in_leaf[tensor] = self.leaf
         return result
 
     def _record(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        tape, name = self.tape, func.__name__
-        tape.forget_pins_here()
+        tracker, name = self.tracker, func.__name__
+        tracker.forget_pins_here()
         if name == "__get__":
             return self._property(args[0], func.__self__.__name__)
         if name in ("size", "dim", "numel", "nelement", "__len__", "item"):
             return self._number(name, *args, **kwargs)
         if name in _VALUE_READS and not frames.only_checks(frames.caller()):
-            tape.refuse("depends in Python on a tensor's values")
+            tracker.refuse("depends in Python on a tensor's values")
         if name == "__set__":
-            tape.refuse(f"sets a tensor's '{func.__self__.__name__}'")
+            tracker.refuse(f"sets a tensor's '{func.__self__.__name__}'")
         finish = self._start(*_as_node(func, args), kwargs, kwargs.get("inplace") is True)
         result = finish(func(*plain(args), **plain(kwargs)))
-        if not flatten(result, Tensor) and not tape.trace.calls[-1].writes:
-            tape.trace.calls.pop()
+        if not flatten(result, Tensor) and not tracker.trace.calls[-1].writes:
+            tracker.trace.calls.pop()
         return result
 
     def _start(self, op: str, target: Any, args: tuple, kwargs: dict, inplace: bool) -> Callable:
         """Writes a call down, and returns the function to pass its result through."""
-        tape = self.tape
-        call = tape.add(op, target, args, kwargs)
+        tracker = self.tracker
+        call = tracker.add(op, target, args, kwargs)
         inputs = flatten((args, kwargs), Tensor)
         versions = [tensor._version for tensor in inputs]
 
         def finish(result: Any) -> Any:
             changed = [t for t, old in zip(inputs, versions, strict=True) if t._version != old]
             changed += inputs[:1] if inplace else []
-            call.writes = tape.memory(changed)
+            call.writes = tracker.memory(changed)
             if op == "call_module" and any(tensor is not result for tensor in changed):
-                tape.trace.leaking.add(target)
+                tracker.trace.leaking.add(target)
             # What merely passes through here, like dropout in eval mode, may not do so always.
             unchanged = {id(t) for t in inputs} - {id(t) for t in changed}
             if any(id(tensor) in unchanged for tensor in flatten(result, Tensor)):
                 result = map_nested(lambda t: t.detach() if id(t) in unchanged else t, result)
-            tape.bind(result, call)
+            tracker.bind(result, call)
             if not torch.is_grad_enabled():
                 self._detach(result)
             return self._live_numbers(result, call) if op == "call_module" else result
@@ -147,48 +147,48 @@ class Recorder(TorchFunctionMode):
     def _live_numbers(self, result: Any, call: Call) -> Any:
         """Leaves return sizes too, as in `x, (height, width) = self.pad(x)`."""
         if type(result) in (int, float):
-            return self.tape.live(result, call)
+            return self.tracker.live(result, call)
         if type(result) not in (tuple, list, torch.Size) or not flatten(result, int | float):
             return result
-        parts = [self.tape.part(call, index) for index in range(len(result))]
+        parts = [self.tracker.part(call, index) for index in range(len(result))]
         items = map(self._live_numbers, result, parts)
-        return Shape(items) if type(result) is torch.Size else type(result)(items)
+        return LiveShape(items) if type(result) is torch.Size else type(result)(items)
 
     def _detach(self, result: Any) -> None:
         if frames.within("torch.utils.checkpoint"):
             return
         if frames.within("torch.autograd.function"):
-            self.tape.refuse("calls an autograd Function outside a module of its own")
+            self.tracker.refuse("calls an autograd Function outside a module of its own")
         for tensor in flatten(result, Tensor):
-            self.tape.bind(tensor, self.tape.add("call_method", "detach", (tensor,)))
+            self.tracker.bind(tensor, self.tracker.add("call_method", "detach", (tensor,)))
 
     def _property(self, tensor: Tensor, name: str) -> Any:
         value = getattr(tensor, name)
         if name in ("shape", "ndim"):
             return self._number("size" if name == "shape" else "dim", tensor)
         if name in ("device", "dtype"):
-            self.tape.follow_input(name, value)
+            self.tracker.follow_input(name, value)
         if isinstance(value, Tensor):
-            self.tape.bind(value, self.tape.add("call_function", getattr, (tensor, name)))
+            self.tracker.bind(value, self.tracker.add("call_function", getattr, (tensor, name)))
         return value
 
     def _number(self, name: str, input: Tensor, dim: Any = None) -> Any:
-        tape = self.tape
+        tracker = self.tracker
 
         def read(method: str, *args: Any) -> Live:
             value = getattr(input, method)(*plain(args))
-            return tape.live(value, tape.add("call_method", method, (input, *args)))
+            return tracker.live(value, tracker.add("call_method", method, (input, *args)))
 
-        if name != "item" and id(input) in tape.state:
+        if name != "item" and id(input) in tracker.state:
             return getattr(input, name)(*([] if dim is None else [plain(dim)]))
         if name == "dim" or (name == "size" and dim is None):
             # Ranks are frozen, and the input's settles all others.
             if id(input) in self._unranked:
                 self._unranked.remove(id(input))
-                tape.decide(read("dim"), Decision.PIN)
+                tracker.decide(read("dim"), Decision.PIN)
             axes = range(input.ndim)
-            return input.ndim if name == "dim" else Shape(read("size", axis) for axis in axes)
+            return input.ndim if name == "dim" else LiveShape(read("size", axis) for axis in axes)
         if name == "__len__":
-            tape.note_cast()
+            tracker.note_cast()
             return read("size", 0).__index__()
         return read(name) if dim is None else read(name, dim)

@@ -11,7 +11,7 @@ from densenas.graph.paths import path_matcher
 from densenas.graph.running import devices_of, placed_like, seeded
 from densenas.space.aliasing import protect_sources
 from densenas.space.junction import Junction, searched_junctions
-from densenas.space.relaxing import checking
+from densenas.space.relaxing import equivalence
 from densenas.space.relaxing.calls import Trace
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.exploring import Explorer, weight_uses
@@ -19,7 +19,7 @@ from densenas.space.relaxing.merging import MODE
 from densenas.space.relaxing.rewriting import insert_junctions
 from densenas.space.relaxing.runtime import Mode
 from densenas.space.relaxing.sites import find_sites
-from densenas.space.relaxing.subject import Subject, describe
+from densenas.space.relaxing.working_copy import WorkingCopy, describe
 
 
 def relax(
@@ -64,7 +64,10 @@ def relax(
     )
     with torch.inference_mode(False), seeded(0, *devices_of(model)):
         return _relax(
-            Subject(model), example, excluded, lambda name: included(name) and not excluded(name)
+            WorkingCopy(model),
+            example,
+            excluded,
+            lambda name: included(name) and not excluded(name),
         )
 
 
@@ -87,21 +90,21 @@ def skipped(relaxed: nn.Module) -> dict[str, str]:
 
 
 def _relax(
-    subject: Subject,
+    working_copy: WorkingCopy,
     example: Example,
     excluded: Callable[[str], bool],
     chosen: Callable[[str], bool],
 ) -> fx.GraphModule:
-    model = subject.model
+    model = working_copy.model
     try:
         example = _in_its_precision(model, example)
-        expected = checking.run(model, example, training=False)
+        expected = equivalence.run(model, example, training=False)
     except Exception as error:
         raise DenseNASError(
             f"The model does not run on the example input: {describe(error)}. "
             "Give an input of the shape, type and device that it takes."
         ) from error
-    explorer = Explorer(subject, example, excluded, chosen)
+    explorer = Explorer(working_copy, example, excluded, chosen)
     graph, traces = explorer.run()
 
     uses = weight_uses(traces)
@@ -115,8 +118,8 @@ def _relax(
     protect_sources(relaxed)
     relaxed.meta["skipped"] = {name: why for name, why in left.items() if name not in junctions}
 
-    checking.check(relaxed, example, expected, training=False)
-    checking.check_elsewhere(relaxed, model, example)
+    equivalence.check(relaxed, example, expected, training=False)
+    equivalence.check_elsewhere(relaxed, model, example)
     for junction in junctions.values():
         weight = junction.layer.weight
         junction.alpha = nn.Parameter(weight.new_zeros(len(junction.sources)), weight.requires_grad)
@@ -126,7 +129,7 @@ def _relax(
 def _in_its_precision(model: nn.Module, example: Example) -> Example:
     """A task's example is as its loader made it, whatever the model's device and precision."""
     try:
-        checking.run(model, example, training=False)
+        equivalence.run(model, example, training=False)
     except (RuntimeError, ValueError):
         return Example(*placed_like(model, (example.args, example.kwargs)))
     return example

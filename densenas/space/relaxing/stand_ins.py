@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from densenas.space.relaxing.tape import Live, LiveTexts
+from densenas.space.relaxing.call_tracker import Live, LiveTexts
 
 
-class Shape(tuple):
+class LiveShape(tuple):
     """Passes for a `torch.Size`, which could hold nothing but plain integers."""
 
     @property  # type: ignore[misc]
@@ -20,7 +20,7 @@ class Shape(tuple):
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
-        return Shape(item) if isinstance(index, slice) else item
+        return LiveShape(item) if isinstance(index, slice) else item
 
     def __eq__(self, other: object) -> Any:
         return self._compare(operator.eq, other)
@@ -36,7 +36,7 @@ class Shape(tuple):
     def _compare(self, function: Callable, other: object) -> Any:
         # One decision for the whole shape, where a tuple would make one for each axis.
         if len(self) and isinstance(other, tuple):
-            return self[0].tape.compute(function, tuple(self), tuple(other))
+            return self[0].tracker.compute(function, tuple(self), tuple(other))
         return function(tuple(self), other)
 
 
@@ -49,13 +49,13 @@ class _Cast(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Live:
             cast = torch.sym_int if issubclass(cls, int) else torch.sym_float
-            return args[0].tape.compute(cast, args[0])
+            return args[0].tracker.compute(cast, args[0])
         return cls.__bases__[0](*args, **kwargs)
 
 
 def _length(value: Any) -> Any:
     if type(value) is LiveTexts:
-        return value.tape.compute(len, value)
+        return value.tracker.compute(len, value)
     return value.size(0) if isinstance(value, torch.Tensor) else len(value)
 
 

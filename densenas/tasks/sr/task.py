@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.base import BaseTask, Batch, Part
-from densenas.tasks.sr.cache import Cache, Progress
-from densenas.tasks.sr.dataset import Dataset
-from densenas.tasks.sr.degradations import degraded_pair
-from densenas.tasks.sr.leaves import dead_leaves
-from densenas.tasks.sr.metrics import mean_scores, score, smallest_side
-from densenas.tasks.sr.pairs import Pair, refuse_own_reductions
-from densenas.tasks.sr.patches import Crops, Patches, cut_ahead
-from densenas.tasks.sr.settings import DataSettings, LossSettings
-from densenas.tasks.sr.tiling import Enlarger
-from densenas.tasks.sr.zooms import with_zooms
+from densenas.tasks.sr.data.cache import Cache, Progress
+from densenas.tasks.sr.data.dataset import Dataset
+from densenas.tasks.sr.data.dead_leaves import dead_leaves
+from densenas.tasks.sr.data.degradations import degraded_pair
+from densenas.tasks.sr.data.pairs import Pair, refuse_own_reductions
+from densenas.tasks.sr.data.patches import Crops, Patches, cut_ahead
+from densenas.tasks.sr.data.zooms import with_zooms
+from densenas.tasks.sr.data_settings import DataSettings, LossSettings
+from densenas.tasks.sr.enlarging.tiling import Enlarger
+from densenas.tasks.sr.scoring.luminance_metrics import mean_scores, score, smallest_side
 from densenas.text import counted
 
 # Validation is frequent, so it scores central crops. Sizes are those of the model's output.

@@ -5,10 +5,10 @@ import math
 from torch import nn
 
 from densenas.errors import DenseNASError, Diverged
-from densenas.tasks.sr import embedded
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.metrics import score
-from densenas.tasks.sr.tiling import Enlarger
+from densenas.tasks.sr.data import embedded
+from densenas.tasks.sr.enlarging.tiling import Enlarger
+from densenas.tasks.sr.scoring.luminance_metrics import score
 from densenas.tasks.value_range import UNIT, InRange, ValueRange
 
 USUAL_RANGES: tuple[ValueRange, ...] = (UNIT, (0.0, 255.0), (-1.0, 1.0))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from densenas.tasks.sr.bicubic import Bicubic, reduce
-from densenas.tasks.sr.images import read_rgb
+from densenas.tasks.sr.formats.reading import read_rgb
 
 
 @pytest.mark.parametrize("scale", [2, 3, 4])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from densenas.errors import DenseNASError
-from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.dataset import read_folders
+from densenas.tasks.sr.data.cache import Cache
+from densenas.tasks.sr.data.dataset import read_folders
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_pairs_are_checked_once_too(album, read, photo, save, monkeypatch):
     save(folder / "0x2.png", photo(0, 32, 32))
     save(folder / "1x2.png", photo(2, 32, 32))
     read(folder)
-    monkeypatch.delattr("densenas.tasks.sr.images.read_picture")
+    monkeypatch.delattr("densenas.tasks.sr.formats.reading.read_picture")
     assert [pair.name for pair in read(folder)[0]] == ["0.png", "1.png", "1x2.png"]
 
 

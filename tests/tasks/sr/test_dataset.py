@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from networkx import connected_components, from_numpy_array
 
 from densenas.errors import DenseNASError
-from densenas.tasks.sr import copies
 from densenas.tasks.sr.bicubic import reduce
-from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.dataset import Dataset, read_folders
-from densenas.tasks.sr.pairs import Pair
-from densenas.tasks.sr.settings import DataSettings
+from densenas.tasks.sr.data import duplicates
+from densenas.tasks.sr.data.cache import Cache
+from densenas.tasks.sr.data.dataset import Dataset, read_folders
+from densenas.tasks.sr.data.pairs import Pair
+from densenas.tasks.sr.data_settings import DataSettings
 
 
 def dataset(patch=8, **settings):
@@ -120,8 +120,8 @@ def test_pictures_are_chains_of_likeness(seed, rows):
     waves = 128 + 100 * np.sin(angles + np.arange(144) * np.pi / 72)
     thumbnails = waves.round().astype(np.uint8)
     chains = connected_components(from_numpy_array(np.corrcoef(thumbnails) > 0.995))
-    with patch.object(copies, "_ROWS_AT_ONCE", rows):
-        found = copies.by_picture(frames(thumbnails))
+    with patch.object(duplicates, "_ROWS_AT_ONCE", rows):
+        found = duplicates.by_picture(frames(thumbnails))
     assert [[int(p.name) for p in group] for group in found] == sorted(map(sorted, chains))
 
 
@@ -129,5 +129,5 @@ def test_thousands_of_like_frames_are_grouped_at_once():
     random = np.random.default_rng(0)
     video = frames(random.integers(250, size=144) + random.integers(3, size=(4000, 144)))
     started = time.thread_time()
-    assert len(copies.by_picture(video)) == 1
+    assert len(duplicates.by_picture(video)) == 1
     assert time.thread_time() - started < 2

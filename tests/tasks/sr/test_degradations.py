@@ -12,11 +12,11 @@ from PIL import Image
 import densenas
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic, reduce
-from densenas.tasks.sr.degradations import degraded, degraded_pair, named
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.pairs import pair_of
-from densenas.tasks.sr.patches import Patches
-from densenas.tasks.sr.settings import DataSettings, Degradation
+from densenas.tasks.sr.data.degradations import degraded, degraded_pair, named
+from densenas.tasks.sr.data.pairs import pair_of
+from densenas.tasks.sr.data.patches import Patches
+from densenas.tasks.sr.data_settings import DataSettings, Degradation
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
 from densenas.tasks.sr.task import SuperResolution
 
 from toys import small_asdcn

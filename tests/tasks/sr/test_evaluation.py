@@ -4,10 +4,10 @@ from scipy.signal import convolve2d
 from skimage.color import rgb2ycbcr
 
 from densenas.errors import DenseNASError
-from densenas.tasks.sr import metrics
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.settings import DataSettings
+from densenas.tasks.sr.data_settings import DataSettings
+from densenas.tasks.sr.scoring import luminance_metrics
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
 from densenas.tasks.sr.task import SuperResolution
 
 
@@ -22,11 +22,11 @@ def ssim_by_definition(x, y):
 
 @pytest.mark.parametrize("strip", [1, 300, 10**6])
 def test_scores_follow_their_definitions_in_strips_of_any_size(photo, monkeypatch, strip):
-    monkeypatch.setattr(metrics, "_PIXELS_AT_ONCE", strip)
+    monkeypatch.setattr(luminance_metrics, "_PIXELS_AT_ONCE", strip)
     truth = photo(0, 47, 40)
     made = truth // 16 * 16
     x, y = (rgb2ycbcr(image)[3:-3, 3:-3, 0] for image in (made, truth))
-    assert metrics.score(made, truth, border=3) == pytest.approx(
+    assert luminance_metrics.score(made, truth, border=3) == pytest.approx(
         {
             "psnr": 10 * np.log10(255**2 / np.mean((x - y) ** 2)),
             "ssim": ssim_by_definition(x, y),
@@ -37,13 +37,13 @@ def test_scores_follow_their_definitions_in_strips_of_any_size(photo, monkeypatc
 
 @pytest.mark.parametrize("scale", [2, 3, 4])
 def test_an_image_too_small_to_score_is_named(tmp_path, photo, save, scale):
-    side = metrics.smallest_side(scale)
+    side = luminance_metrics.smallest_side(scale)
     save(tmp_path / "tiny.png", photo(0, side - 1, 40))
     with pytest.raises(DenseNASError, match="too small"):
         ScoringSet(tmp_path, scale)
     save(tmp_path / "flat.png", np.full((side, side), 9, np.uint8))
     scores = ScoringSet(tmp_path, scale).score(Bicubic(scale))
-    assert (scores.images, scores.psnr) == (1, metrics.PERFECT_PSNR)
+    assert (scores.images, scores.psnr) == (1, luminance_metrics.PERFECT_PSNR)
     assert "tiny.png" in scores.notes[0]
 
 

@@ -4,11 +4,11 @@ from scipy.ndimage import gaussian_filter
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import reduce
-from densenas.tasks.sr.cache import Cache
-from densenas.tasks.sr.dataset import read_folders
-from densenas.tasks.sr.folders import find_layout
-from densenas.tasks.sr.images import read_rgb
-from densenas.tasks.sr.listing import find_images
+from densenas.tasks.sr.data.cache import Cache
+from densenas.tasks.sr.data.dataset import read_folders
+from densenas.tasks.sr.data.folders import find_layout
+from densenas.tasks.sr.formats.listing import find_images
+from densenas.tasks.sr.formats.reading import read_rgb
 
 
 def touch(folder, *names):

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from densenas.errors import DenseNASError
-from densenas.tasks.sr.images import read_rgb
-from densenas.tasks.sr.upscaling import upscale_path
+from densenas.tasks.sr.enlarging.upscaling import upscale_path
+from densenas.tasks.sr.formats.reading import read_rgb
 
 
 def padded_before(marker):

@@ -11,8 +11,8 @@ from torch import nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.images import read_picture, read_rgb
-from densenas.tasks.sr.upscaling import upscale_path
+from densenas.tasks.sr.enlarging.upscaling import upscale_path
+from densenas.tasks.sr.formats.reading import read_picture, read_rgb
 
 
 @pytest.fixture

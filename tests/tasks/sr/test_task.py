@@ -11,11 +11,11 @@ from torch import nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic, reduce
-from densenas.tasks.sr.distillation import ImageDistillation
-from densenas.tasks.sr.evaluation import ScoringSet
-from densenas.tasks.sr.pairs import pair_of
-from densenas.tasks.sr.patches import Patches
-from densenas.tasks.sr.settings import DataSettings, LossSettings
+from densenas.tasks.sr.data.pairs import pair_of
+from densenas.tasks.sr.data.patches import Patches
+from densenas.tasks.sr.data_settings import DataSettings, LossSettings
+from densenas.tasks.sr.distillation_task import ImageDistillation
+from densenas.tasks.sr.scoring.evaluation import ScoringSet
 from densenas.tasks.sr.task import SuperResolution
 
 
@@ -188,7 +188,9 @@ def test_absurd_settings_are_refused(values):
 
 
 def test_settings_import_nothing_heavy():
-    code = "import sys, densenas.tasks.sr.settings; print({'torch', 'pyvips'} & set(sys.modules))"
+    code = (
+        "import sys, densenas.tasks.sr.data_settings; print({'torch', 'pyvips'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

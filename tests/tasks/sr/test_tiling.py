@@ -9,9 +9,9 @@ from torch import nn
 import densenas
 from densenas.errors import DenseNASError, Diverged
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.distillation import ImageDistillation
-from densenas.tasks.sr.probing import MAX_REACH, reach
-from densenas.tasks.sr.tiling import Enlarger
+from densenas.tasks.sr.distillation_task import ImageDistillation
+from densenas.tasks.sr.enlarging.probing import MAX_REACH, reach
+from densenas.tasks.sr.enlarging.tiling import Enlarger
 
 
 def plain(depth, dilation=1):

@@ -12,9 +12,9 @@ from torch import nn
 import densenas
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.images import read_rgb
-from densenas.tasks.sr.listing import MARKER
-from densenas.tasks.sr.upscaling import upscale_path
+from densenas.tasks.sr.enlarging.upscaling import upscale_path
+from densenas.tasks.sr.formats.listing import MARKER
+from densenas.tasks.sr.formats.reading import read_rgb
 
 
 def test_a_folder_is_mirrored_under_any_names(tmp_path, photo, save, nearest):
@@ -201,7 +201,7 @@ def test_a_file_that_appears_meanwhile_is_neither_replaced_nor_adopted(tmp_path,
 
 KILLED = """
 import os, signal, sys, torch
-from densenas.tasks.sr.upscaling import upscale_path
+from densenas.tasks.sr.enlarging.upscaling import upscale_path
 os.fsync = lambda _, calls=[]: calls.append(1) if len(calls) < 2 else signal.raise_signal(9)
 upscale_path(torch.nn.Upsample(scale_factor=2), 2, *sys.argv[1:])
 """

@@ -1,0 +1,1 @@
+"""A network as one safetensors file: saving, loading, and how to build it again."""

@@ -1,0 +1,1 @@
+"""Search, derivation and retraining within a run, and their comparison with controls."""

@@ -1,0 +1,1 @@
+"""Training data: pairs of images, their cache, degradations and patches."""

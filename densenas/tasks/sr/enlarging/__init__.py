@@ -1,0 +1,1 @@
+"""Running an upscaler on pictures of any size."""
