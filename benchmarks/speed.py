@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,14 @@ from PIL import Image
 
 import densenas
 from densenas.darts.search import Search
-from densenas.deploy.latency import Stopwatch, side_by_side, torch_runner
+from densenas.deploy.latency import Stopwatch, side_by_side
+from densenas.deploy.runtimes import RUNTIMES
+from densenas.deploy.runtimes.base import Target
+from densenas.graph import cost
 from densenas.runs.configuration.config import Config
 from densenas.runs.configuration.overrides import from_flags
 from densenas.runs.run import Run
 from densenas.runs.session import Session
-from densenas.space.wiring import Wiring
 from densenas.tasks.sr.data_settings import DataSettings
 from densenas.training.retraining import Retraining
 
@@ -122,9 +125,8 @@ def _search_step(of: Run, size: str, order: int, rate: float) -> None:
 
     timing = side_by_side(waiting(ours.advance, of.device), waiting(baseline, of.device), 9)
     step = timing.seconds / steps_per_call(of.device)
-    wiring = Wiring(ours.model, train[:1])
     # Convolutions of a forward pass's size: 3 for the weights, then 2 or 12 for α.
-    work = wiring.cost(wiring.dense()).multi_adds * (5 if order == 1 else 15)
+    work = cost.count(ours.model, train[:1]).multi_adds * (5 if order == 1 else 15)
     unreplayed = searcher(of, order=order, cuda_graphs=False)
     kept, plain_kept = saved_bytes(unreplayed.advance), saved_bytes(baseline)
     print(
@@ -146,8 +148,12 @@ def derived(device: str) -> None:
     small = densenas.derive(supernet, of.task, budget="33%").model
     print(f"Deriving ten blocks to 33%: {time.perf_counter() - started:.0f} s")
     dense = densenas.derive(supernet, of.task, budget="100%").model
+    eager = Target(RUNTIMES["torch"], of.device)
     runtimes = ("torch", "onnx") if of.device.type == "cpu" else ("torch",)
-    timings = {name: Stopwatch(dense, of.task.example(), name).time(small) for name in runtimes}
+    timings = {
+        name: Stopwatch(dense, of.task.example(), Target(RUNTIMES[name], of.device)).time(small)
+        for name in runtimes
+    }
     if of.device.type == "cpu":
         fast, fast_dense = (
             densenas.for_inference(m, torch.rand(1, 3, 8, 8)) for m in (small, dense)
@@ -156,10 +162,10 @@ def derived(device: str) -> None:
             ("torch, for_inference", dense),
             ("torch, both for_inference", fast_dense),
         ]:
-            timings[name] = Stopwatch(rival, of.task.example(), "torch").time(fast)
+            timings[name] = Stopwatch(rival, of.task.example(), eager).time(fast)
     else:
-        image = torch.rand(1, 3, 360, 640, device=of.device).half()
-        timings["half"] = side_by_side(*(torch_runner(m.half(), (image,)) for m in (small, dense)))
+        half = replace(eager, precision=torch.float16)
+        timings["half"] = Stopwatch(dense, of.task.example(), half).time(small)
     for name, timing in timings.items():
         print(f"720p, {name}: {timing.seconds * 1000:.1f} ms, {timing.speed_up:.2f} times as fast")
 

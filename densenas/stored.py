@@ -9,6 +9,7 @@ from densenas.errors import DenseNASError, ForeignFile
 from densenas.files import write_text
 
 FORMAT = 2
+ALL_MOVES_IN_FORMAT_2 = ("connection", "width", "heads", "branch", "rank")
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -63,6 +64,10 @@ class JsonFile:
             raise DenseNASError(f"{path}, line {error.lineno}: {problem}.") from None
         check_header(self.content, kind, path)
         self._refuse_repeats(self.content, [])
+        for part in (self.content.get("settings"), self.content.get("identity")):
+            is_old = self.content["format"] <= 2 and isinstance(part, dict)
+            if is_old and part.get("derive.moves") == list(ALL_MOVES_IN_FORMAT_2):
+                part["derive.moves"] = None  # the default, however many moves there are now
 
     def error(self, keys: list[str], problem: str) -> DenseNASError:
         """`problem`, with the line of the last of `keys`, each sought after the one before."""

@@ -11,7 +11,7 @@ def test_packages_import_one_way():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    graph = grimp.build_graph("densenas", cache_dir=None)
+    graph = grimp.build_graph("densenas", exclude_type_checking_imports=True, cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     assert len(imports) > 100
     assert list(nx.simple_cycles(nx.DiGraph(imports), length_bound=12)) == []

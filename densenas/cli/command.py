@@ -46,7 +46,7 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "order": ("search.order", int, "1|2", "First- or second-order DARTS."),
     "threshold": ("derive.threshold", float, "T", "Cut connections with a share under T."),
     "budget": ("derive.budget", str, "B", "A share of dense (33%), a count (200K) or 20ms."),
-    "cost": ("derive.cost", str, "NAME", "What the budget counts: params, multi-adds or latency."),
+    "cost": ("derive.cost", str, "NAME", "What the budget counts: params, macs or latency."),
     "runtime": ("derive.runtime", str, "NAME", "Where latency is measured: torch or onnx."),
     "input_size": ("derive.input_size", str, "WxH", "The input at which latency is measured."),
     "moves": ("derive.moves", str, "A,B", "Of connection, width, heads, branch and rank."),

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from densenas.graph.running import quiet_trial
+from densenas.graph.running import quiet_trial, resized
 
 Axis = tuple[int, int]
 """The number of an input, and one of its axes."""
@@ -32,7 +31,7 @@ def at_other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> l
         # An odd size shows the most, but some models take only multiples.
         others = [37 + 2 * count, 64, 2 * size] if size > 64 else [size + 3 + 2 * count, 2 * size]
         for other in others:
-            if _takes(model, trial := resized(varied, group, other)):
+            if _takes(model, trial := with_size(varied, group, other)):
                 varied = trial
                 break
     return varied
@@ -45,13 +44,8 @@ def _may_vary(x: Tensor, axis: int, batch: bool) -> bool:
     return x.shape[axis] > 1 or (axis > 1 if is_picture else x.shape[axis] == axis == 1)
 
 
-def resized(inputs: Sequence[Tensor], axes: list[Axis], size: int) -> list[Tensor]:
-    """Repeats or cuts what is there, so that token ids and masks stay valid."""
-    changed = list(inputs)
-    for number, axis in axes:
-        x = changed[number]
-        changed[number] = x.index_select(axis, torch.arange(size) % x.shape[axis])
-    return changed
+def with_size(inputs: Sequence[Tensor], axes: list[Axis], size: int) -> list[Tensor]:
+    return [resized(x, {a: size for n, a in axes if n == at}) for at, x in enumerate(inputs)]
 
 
 def _takes(model: nn.Module, inputs: Sequence[Tensor]) -> bool:

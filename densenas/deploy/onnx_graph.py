@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from densenas.deploy.flat_model import FlatModel
-from densenas.deploy.free_axes import at_other_sizes, resized
+from densenas.deploy.free_axes import at_other_sizes, with_size
 from densenas.deploy.inference import filled
 from densenas.errors import DenseNASError, first_line
 from densenas.graph.copying import copied
@@ -141,7 +141,7 @@ def agrees(graph: bytes, model: FlatModel, inputs: dict[str, Tensor]) -> bool:
 def _exported(model: nn.Module, inputs: Sequence[Tensor], free: Axes, outputs: list[str]) -> bytes:
     axes = [(n, a) for n, own in enumerate(free.values()) for a in own]
     # This exporter takes a size of 1 for a constant.
-    inputs = resized(inputs, [(n, a) for n, a in axes if inputs[n].shape[a] == 1], 2)
+    inputs = with_size(inputs, [(n, a) for n, a in axes if inputs[n].shape[a] == 1], 2)
     with quiet():
         program = torch.onnx.export(
             model,

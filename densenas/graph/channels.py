@@ -68,14 +68,12 @@ class Channels:
         """A parameter or a buffer has labels of its own, the same on every tape."""
         key = value.name or value
         if key not in self._dims:
-            own = value.name is not None and value.floating
-            self._dims[key] = [self.new(n) if own and n > 1 else None for n in value.shape]
+            is_held = value.name is not None and value.floating
+            self._dims[key] = [self.new(n) if is_held and n > 1 else None for n in value.shape]
         return list(self._dims[key])
 
     def set(self, value: Value, dims: Sequence[Labels]) -> None:
-        assert all(
-            labels is None or len(labels) == n for labels, n in zip(dims, value.shape, strict=True)
-        )
+        assert all(a is None or len(a) == n for a, n in zip(dims, value.shape, strict=True))
         self._dims[value] = list(dims)
 
     def labelled(self, value: Value, dim: int, reason: str) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError, first_line
+from densenas.graph.nested import tree_leaves
 
 
 def copied(model: nn.Module, memo: dict[int, Any] | None = None) -> Any:
@@ -16,7 +16,7 @@ def copied(model: nn.Module, memo: dict[int, Any] | None = None) -> Any:
     # deepcopy refuses tensors with a history, which the older weight_norm leaves behind.
     past = [leaf for leaf in tree_leaves(_held(model)) if isinstance(leaf, Tensor) and leaf.grad_fn]
     try:
-        return copy.deepcopy(model, {id(own): own.detach().clone() for own in past} | (memo or {}))
+        return copy.deepcopy(model, {id(x): x.detach().clone() for x in past} | (memo or {}))
     except Exception as error:
         raise DenseNASError(
             f"The model cannot be copied: {first_line(error)}. Make copy.deepcopy(model) work."

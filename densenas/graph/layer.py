@@ -1,7 +1,9 @@
 """A weight and its calls, seen as a matrix over the taps and channels of its input."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,7 +39,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Sequel:
+class Epilogue:
     """What follows a layer: `slope · y + intercept` by channel, then perhaps a sum and a ReLU.
 
     `y` is the layer's output without its bias.
@@ -74,7 +76,7 @@ class Layer:
     can_cut: bool = False
     has_pointwise: bool = False
     join: Join | None = None
-    sequel: Sequel | None = None
+    epilogue: Epilogue | None = None
     pooled: tuple[Place, int] | None = None
     """The global average that it reads, and the dimension of the channels before it."""
 
@@ -116,10 +118,28 @@ class Layer:
 
     @property
     def positions(self) -> int:
-        """How many multiply-adds each weight takes part in, on the tape."""
+        """How many MACs each weight takes part in, on the tape."""
         if not (self.is_transposed and self.is_convolution):
             return self.rows
         return sum(math.prod(op.args[0].shape) for op in self.calls) // self.weight.shape[0]
+
+    @property
+    def feature_numbers(self) -> np.ndarray:
+        """The columns of its matrix, as (taps, inputs of a group)."""
+        return np.arange(self.taps * len(self.inputs)).reshape(self.taps, -1)
+
+    @cached_property
+    def features_by_unit(self) -> tuple[np.ndarray, np.ndarray]:
+        """The units that it reads, and the features of each, `padded`."""
+        order = np.argsort(self.inputs, kind="stable")
+        units, starts = np.unique(self.inputs[order], return_index=True)
+        sets = [self.feature_numbers[:, some].flatten() for some in np.split(order, starts[1:])]
+        free = [features for unit, features in zip(units, sets, strict=True) if unit]
+        return units[units > 0], padded(free or [np.arange(0)])[: len(free)]
+
+    def by_group(self, rows: Tensor) -> Tensor:
+        """From (rows, channels) to (groups, rows, channels of a group)."""
+        return rows.view(len(rows), self.groups, -1).transpose(0, 1)
 
     def geometry(self) -> list[tuple[int, int, int]]:
         """For each side of the kernel: the stride, the padding before, and the dilation."""
@@ -167,3 +187,11 @@ class Layer:
 def channel_rows(x: Tensor, dim: int) -> Tensor:
     """(positions, channels)."""
     return x.movedim(dim, -1).reshape(-1, x.shape[dim])
+
+
+def padded(sets: Sequence[np.ndarray]) -> np.ndarray:
+    """A row for each set of indices, filled up with −1."""
+    table = np.full((len(sets), max(1, *map(len, sets))), -1)
+    for row, indices in zip(table, sets, strict=True):
+        row[: len(indices)] = indices
+    return table

@@ -8,8 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import SUPPORTED_NODES, tree_flatten_with_path, tree_map
+from torch.utils import _pytree  # private to torch, so no other module imports it
 
+SequenceKey, register_pytree_node = _pytree.SequenceKey, _pytree.register_pytree_node
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 TreePath = tuple[Any, ...]
 """The keys, indices and attribute names that lead to a leaf."""
 
@@ -70,7 +72,7 @@ def with_members(value: Any, new: dict[Any, Any]) -> Any:
 def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
     """`around` has the ids of the objects being walked, which may refer to each other."""
     found: dict[TreePath, Any] = {}
-    for keys, leaf in tree_flatten_with_path(value, _has_no_keys)[0]:
+    for keys, leaf in _pytree.tree_flatten_with_path(value, _has_no_keys)[0]:
         path = tuple(members(key).popitem()[1] for key in keys)
         held = {} if id(leaf) in around else members(leaf)
         inner = _leaves(held, around | {id(leaf)}) if held else {}
@@ -83,7 +85,7 @@ def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
 
 def _has_no_keys(value: Any) -> bool:
     """A library may register its class with pytree without names for its items."""
-    node = SUPPORTED_NODES.get(type(value))
+    node = _pytree.SUPPORTED_NODES.get(type(value))
     return node is not None and node.flatten_with_keys_fn is None
 
 

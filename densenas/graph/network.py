@@ -24,7 +24,7 @@ UNSEEN = "it never ran on the data, so if it does run it may find its input narr
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class DependencyGroup:
     """Units that occur in the same tensors alike, so that any of them saves the same."""
 
     units: np.ndarray
@@ -38,7 +38,7 @@ class Family:
 
 
 class Network:
-    """The layers, units and families of a model, from a run in each mode.
+    """The layers, units and groups of a model, from a run in each mode.
 
     Args:
         protected: tells whether the module at a path must stay as it is.
@@ -81,7 +81,7 @@ class Network:
         feeds = [self._feeds(tape) for tape in self.tapes]
         for layer in layers:
             self._connect(layer, feeds[0], junctions)
-        self.families = self._families()
+        self.dependency_groups = self._dependency_groups()
         self.weight_names = {id(weight): name for name, weight in model.named_parameters()}
         self.normalised = {
             op.place: (dim, units)
@@ -113,7 +113,7 @@ class Network:
         found = {}
         known = {layer.weight for layer in self.layers.values()}
         for name, value in self.tape.held.items():
-            labels = [own for own in self.channels.of(value) if own is not None]
+            labels = [axis for axis in self.channels.of(value) if axis is not None]
             if not isinstance(value.constant, nn.Parameter) or value in known or len(labels) < 2:
                 continue
             if not any(tape.held[name].consumers for tape in self.tapes):
@@ -126,11 +126,10 @@ class Network:
         for value in self.tape.held.values():
             self.channels.of(value)
         self._classes, self._reasons = self.channels.resolve()
-        own = [self.channels.inputs[ops[0]] for ops in calls.values()]
-        own += [self._written(ops[0]) for ops in calls.values()]
-        free = np.setdiff1d(
-            self._classes[np.concatenate([np.arange(0), *own])], list(self._reasons)
-        )
+        sides = [self.channels.inputs[ops[0]] for ops in calls.values()]
+        sides += [self._written(ops[0]) for ops in calls.values()]
+        classes = self._classes[np.concatenate([np.arange(0), *sides])]
+        free = np.setdiff1d(classes, list(self._reasons))
         numbers = np.full(self.channels.count, PINNED)
         numbers[free] = np.arange(1, len(free) + 1)
         self._units, self.unit_count = numbers[self._classes], len(free) + 1
@@ -162,7 +161,7 @@ class Network:
                 # Its fast path takes the weights of its layers, and calls none of them.
                 and not isinstance(parent, nn.TransformerEncoderLayer)
             )
-        layer.sequel = surroundings.sequel(layer)
+        layer.epilogue = surroundings.epilogue(layer)
         layer.pooled = surroundings.global_average(layer, self.channels)
         return layer
 
@@ -210,24 +209,22 @@ class Network:
         steps, start = everything.difference(*(feeds[part] for part, _ in parts)), 0
         for part, width in parts:
             name = part.producer.module if part.producer else "input"
-            layer.sources.append(
-                Source(name, slice(start, start + width), feeds[part] | steps, part)
-            )
-            start += width
+            span, start = slice(start, start + width), start + width
+            layer.sources.append(Source(name, span, feeds[part] | steps, part))
         holder = join and self.model.get_submodule(join.op.module)
         layer.join = None if isinstance(holder, fx.GraphModule) else join
         sides = zip(layer.kernel, layer.geometry(), strict=True)
         centred = all(k % 2 and padding == d * (k // 2) for k, (_, padding, d) in sides)
         layer.has_pointwise = layer.taps > 1 and centred
 
-    def _families(self) -> list[Family]:
+    def _dependency_groups(self) -> list[DependencyGroup]:
         def marked(each: Collection[np.ndarray]) -> np.ndarray:
             marks = np.zeros(self.unit_count, bool)
             marks[np.concatenate([np.arange(0), *each])] = True
             return marks
 
         values = [v for tape in self.tapes for op in tape.ops for v in (*op.inputs, *op.outputs)]
-        axes = {id(own): own for v in values for own in self.channels.of(v) if own is not None}
+        axes = {id(axis): axis for v in values for axis in self.channels.of(v) if axis is not None}
         # Units with the same count in every axis get the same sum of the axes' random numbers.
         sums, rng = np.zeros(self.unit_count, np.uint64), np.random.default_rng(0)
         for labels in axes.values():
@@ -245,14 +242,6 @@ class Network:
         members: dict[int, list[int]] = defaultdict(list)
         for unit, key in enumerate(sums[1:].tolist(), start=1):
             members[key].append(unit)
-        return [
-            Family(
-                np.array(own),
-                int(fewest[at]),
-                bool(heads[at]),
-                bool(normalised[at]),
-                bool(frozen[at]),
-            )
-            for own in members.values()
-            for at in own[:1]
-        ]
+        flags = np.stack([heads, normalised, frozen], 1).tolist()
+        groups = members.values()
+        return [DependencyGroup(np.array(g), int(fewest[g[0]]), *flags[g[0]]) for g in groups]

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import SequenceKey, register_pytree_node
 
-from densenas.graph.nested import map_tensors
+from densenas.graph.nested import SequenceKey, map_tensors, register_pytree_node
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ register_pytree_node(
     NamedInputs,
     lambda inputs: (list(inputs), inputs.names),
     NamedInputs.of,
-    flatten_with_keys_fn=lambda own: ([(SequenceKey(i), x) for i, x in enumerate(own)], own.names),
+    flatten_with_keys_fn=lambda t: ([(SequenceKey(i), x) for i, x in enumerate(t)], t.names),
 )
 
 
@@ -55,11 +54,8 @@ def arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str,
         return inputs if type(inputs) is tuple else (inputs,), {}
     signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     named = list(zip(inputs.names, inputs, strict=True))
-    declared = {
-        name
-        for name, parameter in signature.parameters.items()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    }
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    declared = {name for name, given in signature.parameters.items() if given.kind in kinds}
     first = max((i + 1 for i, (name, _) in enumerate(named) if name not in declared), default=0)
     first = 0 if named and named[0][0] in declared else first
     for split in (first, *range(len(named))):  # **kwargs may take what has no position
@@ -110,6 +106,13 @@ def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def resized(x: Tensor, sizes: Mapping[int, int]) -> Tensor:
+    """With these sizes, by axis. It repeats or cuts, so that token ids and masks stay valid."""
+    for axis, size in sizes.items():
+        x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+    return x
+
+
 def devices_of(model: nn.Module) -> set[torch.device]:
     return {tensor.device for tensor in chain(model.parameters(), model.buffers())}
 
@@ -131,6 +134,11 @@ def placed_for_loss(model: nn.Module, values: T) -> T:
     if like is None:
         return values
     return _placed(values, like.device, torch.promote_types(like.dtype, torch.float32))
+
+
+def precision_of(model: nn.Module) -> torch.dtype:
+    """That of its largest weight: a norm may be kept in a higher one."""
+    return max((x for x in model.parameters() if x.is_floating_point()), key=Tensor.numel).dtype
 
 
 def _first_float(model: nn.Module) -> Tensor | None:

@@ -13,9 +13,8 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from densenas.graph.tape import function_name
+from densenas.graph.tape import FunctionMode, function_name
 from densenas.settings import Settings
 
 Kind = Literal["reshape", "expand", "split", "slice", "cat"]
@@ -66,9 +65,8 @@ class Resize(Settings):
             return x.narrow(self.dim, sizes[0], sizes[1] - sizes[0])
         if self.kind == "slice":
             index = basic_index(args[1], x.ndim) or []
-            index[[at for at, item in enumerate(index) if item is not None][self.dim]] = slice(
-                *sizes
-            )
+            positions = [at for at, item in enumerate(index) if item is not None]
+            index[positions[self.dim]] = slice(*sizes)
             return x[tuple(index)]
         given = given_shape(args, kwargs)
         return func(x, [old if new is None else new for old, new in zip(given, sizes, strict=True)])
@@ -98,16 +96,14 @@ class ResizedMethod:
             return self.__wrapped__(*args, **kwargs)
 
 
-class _Resizing(TorchFunctionMode):
+class _Resizing(FunctionMode):
     def __init__(self, resizes: Sequence[Resize]) -> None:
         super().__init__()
         self.resizes, self.seen = resizes, Counter[int]()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, due = kwargs or {}, None
-        if kind := KINDS.get(function_name(func)):
+    def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        due = None
+        if kind := KINDS.get(name):
             for at, resize in enumerate(self.resizes):
                 if resize.matches(kind, args, kwargs):
                     due = resize if self.seen[at] == resize.nth else due

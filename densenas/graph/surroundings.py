@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from densenas.graph.channels import Channels
-from densenas.graph.layer import Join, Layer, Sequel, channel_rows
+from densenas.graph.layer import Epilogue, Join, Layer, channel_rows
+from densenas.graph.nested import tree_map_only
 from densenas.graph.rules.layers import operands
 from densenas.graph.sized_calls import KINDS
 from densenas.graph.tape import Op, Place, Value
@@ -32,7 +32,7 @@ def _back_from(layer: Layer, channels: Channels) -> Iterator[tuple[Op, int]]:
         if len(op.activations) != 1 or op in channels.normalised:
             return
         labels, (before,) = channels.of(value)[dim], op.activations
-        same = [d for d, own in enumerate(channels.of(before)) if own is labels is not None]
+        same = [d for d, axis in enumerate(channels.of(before)) if axis is labels is not None]
         flattens = op.name in _RESHAPES and value.ndim == 2 and before.shape[0] == value.shape[0]
         if not same and not flattens:
             return
@@ -97,7 +97,7 @@ def global_average(layer: Layer, channels: Channels) -> tuple[Place, int] | None
         if op.name in _AVERAGES and layer.taps == 1:
             (before,), after = op.activations, op.outputs[0]
             labels = channels.of(after)[dim]
-            dims = [d for d, own in enumerate(channels.of(before)) if own is labels is not None]
+            dims = [d for d, axis in enumerate(channels.of(before)) if axis is labels is not None]
             if dims and math.prod(after.shape) == before.shape[0] * len(layer.inputs):
                 return op.place, dims[0]
         if op.name not in _RESHAPES:
@@ -116,7 +116,7 @@ def next_norm(layer: Layer) -> Value | None:
 
 
 @torch.no_grad()
-def sequel(layer: Layer) -> Sequel | None:
+def epilogue(layer: Layer) -> Epilogue | None:
     call = layer.calls[0]
     value, bias, weight = call.outputs[0], operands(call)[2], layer.weight.constant
     if len(layer.calls) > 1 or weight is None or (bias and bias.constant is None):
@@ -139,7 +139,7 @@ def sequel(layer: Layer) -> Sequel | None:
             shortcut, op = made.place, _only_reader(op.outputs[0])
     is_rectified = op is not None and op.name == "relu"
     slope = one[0] - intercept[0]
-    return Sequel(slope.float(), intercept[0].float().clone(), is_summed, shortcut, is_rectified)
+    return Epilogue(slope.float(), intercept[0].float().clone(), is_summed, shortcut, is_rectified)
 
 
 def _only_reader(value: Value) -> Op | None:

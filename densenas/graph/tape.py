@@ -16,17 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from densenas.graph import nested
 from densenas.graph.attributes import Attribute, watched_attributes
-from densenas.graph.nested import TreePath, map_tensors, members, tensors
+from densenas.graph.nested import TreePath, map_tensors, members, tensors, tree_leaves
 from densenas.graph.running import call, devices_of, mode, seeded
 
-WEIGHT_POSITIONS = {
-    **{f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)},
-    **{"linear": 1, "matmul": 1, "addmm": 2},
-}
+Hook = Callable[[str, nn.Module, Any], None]
+WEIGHT_POSITIONS = {f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)}
+WEIGHT_POSITIONS |= {"linear": 1, "matmul": 1, "addmm": 2}
 """The functions that apply a weight, and which of their arguments it is."""
 
 _LEAKS = {"item", "tolist", "numpy", "array", "bool", "float", "int", "data_ptr", "set"}
@@ -39,6 +38,16 @@ def function_name(func: Callable[..., Any]) -> str:
     if name == "__get__":
         name = getattr(func.__self__, "__name__", name)  # type: ignore[attr-defined]
     return name.strip("_")
+
+
+class FunctionMode(TorchFunctionMode):
+    """While it is entered, each call of a torch function goes through `intercept`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(function_name(func), func, args, kwargs or {})
+
+    def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
 class Place(NamedTuple):
@@ -114,6 +123,10 @@ class Op:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     @property
+    def key(self) -> tuple[str, str, int]:
+        return self.module, self.name, self.ordinal
+
+    @property
     def activations(self) -> list[Value]:
         return [value for value in self.inputs if value.constant is None]
 
@@ -141,10 +154,8 @@ def results_of(output: Any) -> dict[TreePath, Tensor]:
     """The tensors of a model's output, but for a cache of keys and values, which only it reads."""
 
     def is_cached(path: TreePath) -> bool:
-        holders = itertools.accumulate(path, lambda own, key: members(own).get(key), initial=output)
-        return "past_key_values" in path or any(
-            type(own).__name__.endswith("Cache") for own in holders
-        )
+        holders = itertools.accumulate(path, lambda at, key: members(at).get(key), initial=output)
+        return "past_key_values" in path or any(type(x).__name__.endswith("Cache") for x in holders)
 
     return {path: x for path, x in tensors(output).items() if not is_cached(path)}
 
@@ -181,11 +192,7 @@ def buffers_restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def running_modules(
-    model: nn.Module,
-    enter: Callable[[str, nn.Module, Any], None],
-    leave: Callable[[str, nn.Module, Any], None],
-) -> Iterator[None]:
+def running_modules(model: nn.Module, enter: Hook, leave: Hook) -> Iterator[None]:
     """Reports each call of a module: `enter` gets its arguments, and `leave` its output."""
     with ExitStack() as hooks:
         for path, module in model.named_modules():
@@ -215,7 +222,7 @@ def running_method(module: nn.Module) -> str:
     return "forward"
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(FunctionMode):
     def __init__(self, model: nn.Module, opaque: tuple[type, ...]) -> None:
         super().__init__()
         self.tape, self.values = Tape(), WeakIdKeyDictionary()
@@ -244,8 +251,8 @@ class _Recorder(TorchFunctionMode):
             self.tape.first_inputs.setdefault(path, self.values[given[0]])
         if isinstance(module, self._opaque):
             place = Place("", 0, "module", -1)
-            own = held_tensors(module)
-            op = None if self._inside else self._op("module", module, tuple(given), own, place)
+            held = held_tensors(module)
+            op = None if self._inside else self._op("module", module, tuple(given), held, place)
             self._inside.append(op)
 
     def leave(self, path: str, module: nn.Module, output: Any) -> None:
@@ -253,10 +260,7 @@ class _Recorder(TorchFunctionMode):
             self._append(op, list(tensors(output).values()))
         self._stack.pop()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
+    def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         place = self._places.next(name, args, kwargs)
         if self._inside:
             return func(*args, **kwargs)
@@ -276,7 +280,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _op(self, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Op:
-        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+        args, kwargs = nested.tree_map_only(Tensor, self.value, (args, kwargs))
         op = Op(name, func, args, kwargs, place, self._stack[-1][0], "forward", -1)
         leaves = tree_leaves((args, kwargs))
         op.inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))

@@ -105,7 +105,7 @@ class Run:
 
     @cached_property
     def wiring(self) -> Wiring:
-        return self.blueprint.wiring(self.supernet())
+        return Wiring(self.supernet())
 
     def given(self) -> nn.Module:
         """The network that the run starts from."""

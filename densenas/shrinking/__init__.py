@@ -1,1 +1,1 @@
-"""From a trained network to a smaller one, within a budget."""
+"""Post-training compression: structured pruning and low-rank factorisation, within a budget."""

@@ -33,8 +33,8 @@ def shrink(
             fills the required arguments of `forward`, and its other items are passed over.
         budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
         steps: of training afterwards, on the task's loss or else to match the original.
-        rule: `cost` (`params`, `multi-adds` or `latency`), `runtime`, `input_size`, `moves`,
-            `protect`, `samples` and `repair`, as in a configuration's `derive` group.
+        rule: `cost` (`params`, `macs` or `latency`), `runtime`, `target_device`, `input_size`,
+            `moves`, `protect`, `samples` and `repair`, as in a configuration's `derive` group.
 
     >>> import torch, densenas
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))

@@ -8,12 +8,13 @@ from pydantic import Field, field_validator, model_validator
 
 from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.digests import text_digest
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, suggestion
 from densenas.graph.cost import Measure
 from densenas.settings import Settings
 from densenas.shrinking.budget import Budget
-from densenas.shrinking.search.plan import MOVES, Move
+from densenas.shrinking.moves import MOVES
 from densenas.space.wiring import Wiring
+from densenas.stored import ALL_MOVES_IN_FORMAT_2
 
 CROWDED = 10
 """With this many sources, an even share is no more than the default threshold."""
@@ -26,12 +27,14 @@ class Rule(Settings):
     budget: str | None = None
     cost: Literal["params", "multi-adds", "latency"] = "params"
     runtime: Literal["torch", "onnx"] = "torch"
-    """Where latency is measured."""
+    """In which latency is measured."""
     input_size: str | None = None
     """The input at which latency is measured, such as `640x360` for width and height."""
+    target_device: str | None = None
+    """Where latency is measured, if not on the device that calibrates."""
     repair: bool = True
-    moves: Annotated[tuple[Move, ...], Field(min_length=1)] = MOVES
-    """What a budget may do."""
+    moves: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """What a budget may do, if not every move."""
     protect: tuple[str, ...] = ()
     """The paths of modules that a budget must leave as they are. `*` and `?` are wildcards."""
     samples: Annotated[int, Field(ge=1, le=10**7)] = 512
@@ -40,14 +43,20 @@ class Rule(Settings):
     @field_validator("moves", "protect", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return (
-            [part.strip() for part in value.split(",") if part] if isinstance(value, str) else value
-        )
+        return list(filter(None, map(str.strip, value.split(",")))) if type(value) is str else value
 
     @field_validator("moves")
     @classmethod
-    def _in_order(cls, value: tuple[Move, ...]) -> tuple[Move, ...]:
-        return tuple(move for move in MOVES if move in value)
+    def _in_order(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for name in set(value or ()) - MOVES.keys():
+            raise ValueError(f"there is no move {name!r}. {suggestion(name, MOVES)}")
+        ordered = tuple(name for name in MOVES if name in (value or MOVES))
+        return ordered if len(ordered) < len(MOVES) else None
+
+    @field_validator("cost", mode="before")
+    @classmethod
+    def _canonical_cost(cls, value: Any) -> Any:
+        return "multi-adds" if str(value).lower() == "macs" else value
 
     @field_validator("budget", mode="before")
     @classmethod
@@ -72,10 +81,12 @@ class Rule(Settings):
             raise ValueError("give a threshold or a budget, not both.")
         if self.threshold is not None and self.cost != "params":
             raise ValueError("a cost goes with a budget, not with a threshold.")
-        if self.threshold is not None and (self.moves != MOVES or self.protect):
+        has_all_moves = self.moves in (None, ALL_MOVES_IN_FORMAT_2)
+        if self.threshold is not None and (self.protect or not has_all_moves):
             raise ValueError("moves and protect go with a budget, not with a threshold.")
-        if self.cost != "latency" and (self.runtime != "torch" or self.input_size):
-            raise ValueError("a runtime and an input size go with the cost 'latency'.")
+        has_target = self.runtime != "torch" or self.input_size or self.target_device
+        if has_target and self.cost != "latency":
+            raise ValueError("a runtime, its device and an input size go with the cost 'latency'.")
         unit = self.budget and Budget.parse(self.budget).unit
         if unit == "seconds" and self.cost != "latency":
             raise ValueError(f"the budget {self.budget} is a time, so it needs the cost 'latency'.")
@@ -85,12 +96,12 @@ class Rule(Settings):
 
     @property
     def measure(self) -> Measure:
-        """The count that goes with the cost. For latency that is multiply-adds."""
+        """The count that goes with the cost. For latency that is MACs."""
         return "params" if self.cost == "params" else "multi_adds"
 
     @property
     def cost_name(self) -> str:
-        return "parameters" if self.cost == "params" else self.cost
+        return {"params": "parameters", "multi-adds": "MACs"}.get(self.cost, self.cost)
 
     @property
     def name(self) -> str:
@@ -100,9 +111,8 @@ class Rule(Settings):
             parts = ["budget", self.budget.replace("%", "pct"), self.cost.removesuffix("params")]
         if self.cost == "latency":
             parts += [self.runtime, self.input_size or ""]
-        if others := self.model_dump(
-            include={"moves", "protect", "samples"}, exclude_defaults=True
-        ):
+        digested = {"moves", "protect", "samples", "target_device"}
+        if others := self.model_dump(include=digested, exclude_defaults=True):
             parts.append(text_digest([repr(others)])[:8])
         return "-".join(filter(None, [*parts, "" if self.repair else "unrepaired"]))
 
@@ -119,12 +129,10 @@ class Rule(Settings):
         `wiring` is None for a network with no junctions.
         """
         if wiring is None and self.threshold is not None:
-            raise DenseNASError(
-                "A threshold needs a searched supernet. Give a budget, such as 50%."
-            )
+            raise DenseNASError("A threshold needs a searched supernet. Give a budget, as in 50%.")
         if self.threshold is not None or self.budget is not None:
             return self, []
-        widest = max(len(own.sources) for own in wiring.junctions.values()) if wiring else 0
+        widest = max(len(j.sources) for j in wiring.junctions.values()) if wiring else 0
         if widest >= CROWDED:
             note = (
                 f"A junction has {widest} sources, too many for the threshold rule, so the budget "

@@ -1,14 +1,17 @@
 """Genotypes against which a searched one is judged."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
 
-from torch import nn
+from torch import Tensor, nn
 
 from densenas.space.changes import Change
+from densenas.space.channelwise import shared_parameters
 from densenas.space.genotype import STATES, Genotype, States
+from densenas.space.junction import Junction
 from densenas.space.surgery import narrowed_supernet
 from densenas.space.wiring import Wiring
 
@@ -49,6 +52,14 @@ def rule_of_thumb(wiring: Wiring) -> Genotype:
     return wiring.genotype(junctions)
 
 
+def _parameters(junction: Junction, source: str) -> tuple[int, int]:
+    """Of a source that is read in full, and pointwise."""
+    share, shared = junction.sources[source] / junction.channels, shared_parameters(junction.steps)
+    steps = shared + share * (sum(map(Tensor.numel, junction.steps.parameters())) - shared)
+    full = share * junction.layer.weight.numel()
+    return round(steps + full), round(steps + full / math.prod(junction.kernel))
+
+
 class _Exchange:
     """Swaps states between connections that cost the same, if the same layers stay alive."""
 
@@ -63,10 +74,11 @@ class _Exchange:
         for name in [name for name in self.states if name not in genotype.removed]:
             for source, node in wiring.sources(name).items():
                 if node in self._alive:
-                    costs = tuple(wiring.junction_cost(name, {source: s}) for s in STATES)
+                    junction = wiring.junctions[name]
+                    costs = _parameters(junction, source)
                     # What a source costs behind a bottleneck depends on that one's rank.
                     rank = self.changes.get(f"{name}.layer", Change()).rank
-                    kind = costs, wiring.junctions[name].has_pointwise, rank and name
+                    kind = costs, junction.has_pointwise, rank and name
                     groups.setdefault(kind, []).append((name, source))
         self.groups = list(groups.values())
 

@@ -16,7 +16,7 @@ from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
 from densenas.shrinking.calibration.positions import Quotas, chunk_size
 from densenas.shrinking.calibration.samples import CalibrationSet
-from densenas.shrinking.calibration.statistics import Statistics, Targets, measure
+from densenas.shrinking.calibration.statistics import LayerSamples, Statistics, measure
 from densenas.shrinking.fidelity import Judge
 from densenas.shrinking.importance.brain_surgeon import Sensitivity
 from densenas.shrinking.importance.trial_cuts import MOST_TRIALS, correct
@@ -41,27 +41,19 @@ class Engine:
         self.checker = Checker(original, calibration)
         self.chunk_size = chunk_size(self.network, batch_size(original.inputs))
         self.fitted, self._held = calibration.chunks(self.chunk_size)
-        self._chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
+        chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
-        self._quotas, self._targets = Quotas(self.network, scales), Targets()
+        self._samples = LayerSamples(chunks, Quotas(self.network, scales), {})
 
     def runner(self, model: nn.Module) -> Callable[[Any], Any]:
         return lambda batch: call(model, self.calibration.placed(batch, model))
 
     def repaired(self, plan: Plan, *, quick: bool = False) -> Fits:
         """A `quick` repair is to compare plans by."""
-        count = len(self._chunks)
-        if quick:
-            count = math.ceil(
-                count * max(QUICK_SHARE, FEWEST_QUICK_SAMPLES / self.calibration.count)
-            )
-        chunks, progress = (
-            self._chunks[:count],
-            partial(self.report, "judge" if quick else "repair"),
-        )
-        return repair(
-            plan, chunks, self._quotas, self._targets, self.statistics, progress, quick=quick
-        )
+        share = max(QUICK_SHARE, FEWEST_QUICK_SAMPLES / self.calibration.count) if quick else 1
+        chunks = self._samples.chunks[: math.ceil(share * len(self.fitted))]
+        progress = partial(self.report, "judge" if quick else "repair")
+        return repair(plan, self._samples._replace(chunks=chunks), self.statistics, progress, quick)
 
     def loss(self, plan: Plan, fits: Fits, judge: Judge | None = None) -> float:
         """On the samples that are held out."""
@@ -77,13 +69,11 @@ class Engine:
     @cached_property
     def statistics(self) -> dict[Layer, Statistics]:
         progress = partial(self.report, "measure")
-        return measure(
-            self.dense, self._chunks, self._quotas, self.judge.yardstick, self._targets, progress
-        )
+        return measure(self.dense, self._samples, self.judge.yardstick, progress)
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
-        found = {layer: Sensitivity(layer, own) for layer, own in self.statistics.items()}
+        found = {layer: Sensitivity(measured) for layer, measured in self.statistics.items()}
         count = round(TRIAL_PASSES * self.calibration.count / max(min(len(found), MOST_TRIALS), 1))
         count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)
         batches = self.calibration.divided(self.judge.batches, count)

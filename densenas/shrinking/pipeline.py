@@ -7,15 +7,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from densenas.darts.threshold import threshold_states
 from densenas.deploy.latency import Stopwatch, Timing
+from densenas.deploy.runtimes import RUNTIMES
+from densenas.deploy.runtimes.base import Target
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.cost import Cost, count
-from densenas.graph.running import seeded
+from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
 from densenas.shrinking.calibration.samples import CalibrationSet, Data, model_inputs
@@ -23,6 +26,7 @@ from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Count, Latency, Meter
 from densenas.shrinking.engine import Engine
 from densenas.shrinking.finetune import Imitation, recover
+from densenas.shrinking.moves import MOVES
 from densenas.shrinking.result import Derivation
 from densenas.shrinking.search.planner import Choice, Planner
 from densenas.shrinking.summary import pinned, pinned_text, summaries
@@ -56,15 +60,13 @@ class Shrinker:
         keep_class: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-            raise DenseNASError(
-                f"Give a torch.nn.Module with parameters, not this {type(model).__name__}."
-            )
+            raise DenseNASError(f"Give an nn.Module with parameters, not a {type(model).__name__}.")
         require_rebuildable(model := getattr(model, "_orig_mod", model))  # under torch.compile
         self.model, self.data, self.seed = model, data, seed
         self.device, self.callbacks = pick_device(device), callbacks
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
         self._engines: dict[tuple[Any, ...], Engine] = {}
-        self._meters: dict[tuple[Any, ...], Meter] = {}
+        self._meters: dict[tuple[Engine, Target], Latency] = {}
         self._scales: dict[Engine, float] = {}
 
     @cached_property
@@ -77,26 +79,27 @@ class Shrinker:
 
     @cached_property
     def dense_cost(self) -> Cost:
-        wiring = self.wiring
-        return count(
-            extract(wiring.module, wiring.dense()) if wiring else copied(self.model), self.example
-        )
+        return count(self._dense(), self.example)
 
-    def derive(self, rule: Rule, steps: int = 0) -> Derivation:
-        """`rule` must be resolved. `steps` of training follow."""
+    def _dense(self) -> nn.Module:
+        wiring = self.wiring
+        return extract(wiring.module, wiring.dense()) if wiring else copied(self.model)
+
+    def derive(self, rule: Rule, steps: int = 0, meter: Meter | None = None) -> Derivation:
+        """`rule` must be resolved. `steps` of training follow. `meter` replaces the rule's."""
         if rule.threshold is not None:
             assert self.wiring is not None
             shares = self.wiring.shares()
             states = threshold_states(shares, rule.threshold)
             return self._adopted(self.wiring.genotype(states, shares), rule)
         with self._repeatable():
-            planner = self._planner(rule)
+            planner = self._planner(rule, meter)
             limit = _possible_limit(planner, rule)
             choice = planner.within(limit) if limit < planner.meter.dense else None
             if choice is not None and choice.amount > limit:
                 raise _refusal(planner, rule)
             engine, meter = planner.engine, planner.meter
-            del planner  # its chooser holds a copy of every inverse covariance
+            del planner  # its search holds a copy of every inverse covariance
             return self._finished(engine, choice, rule, meter, steps)
 
     def refuse_impossible(self, rule: Rule) -> None:
@@ -115,21 +118,25 @@ class Shrinker:
 
     def front(self, rule: Rule) -> Iterator[Derivation]:
         """About ten sizes, from dense down, with a quick repair. `rule` says what to count."""
+        planner = self.planner(rule)
         with self._repeatable():
-            planner = self._planner(rule)
-            engine, meter = planner.engine, planner.meter
-            least = max(planner.least.amount / meter.dense, SMALLEST_FRONT_SHARE)
-            found = [self._finished(engine, None, rule.but(budget="100%"), meter)]
-            for point in range(1, FRONT_POINTS):
-                # Geometric steps: the small end is where quality changes.
-                share = math.ceil(100 * least ** (point / (FRONT_POINTS - 1))) / 100
-                choice = planner.near(share * meter.dense)
-                budget = f"{min(math.ceil(100 * choice.amount / meter.dense), 100)}%"
-                if budget not in [own.rule.budget for own in found]:
-                    found.append(
-                        self._finished(engine, choice, rule.but(budget=budget), meter, quick=True)
-                    )
-        return iter(found)
+            least = max(planner.least.amount / planner.meter.dense, SMALLEST_FRONT_SHARE)
+        # Geometric steps: the small end is where quality changes.
+        shares = [math.ceil(100 * least**x) / 100 for x in np.linspace(0, 1, FRONT_POINTS)]
+        points = (self.near(planner, rule, share, quick=True) for share in shares)
+        return iter({point.rule.budget: point for point in points}.values())
+
+    def near(self, planner: Planner, rule: Rule, share: float, *, quick: bool) -> Derivation:
+        """The network that is estimated at `share` of the cost. Its budget is what it measured.
+
+        Falling shares go on from each other. A `quick` repair is to compare candidates by.
+        """
+        with self._repeatable():
+            dense = planner.meter.dense
+            choice = planner.near(share * dense) if share < 1 else None
+            percent = min(math.ceil(100 * choice.amount / dense), 100) if choice else 100
+            rule = rule.but(budget=f"{percent}%")
+            return self._finished(planner.engine, choice, rule, planner.meter, quick=quick)
 
     def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
         with self._repeatable():
@@ -149,12 +156,8 @@ class Shrinker:
     ) -> Derivation:
         plan = choice.plan if choice else engine.dense
         if choice is not None:
-            genotype = choice.genotype
-            fits = (
-                engine.repaired(plan, quick=quick)
-                if rule.repair and plan != engine.dense
-                else unrepaired(plan)
-            )
+            genotype, repairs = choice.genotype, rule.repair and plan != engine.dense
+            fits = engine.repaired(plan, quick=quick) if repairs else unrepaired(plan)
             model = engine.original.built(plan, genotype, fits)
         elif self.wiring is not None:
             genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
@@ -172,10 +175,8 @@ class Shrinker:
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
         layers = summaries(plan, engine.checker.barred, self._scale(engine))
         reasons = pinned(plan, engine.checker.barred)
-        cost = count(copied(model), self.example)
-        return Derivation(
-            model, genotype, cost, self.dense_cost, rule, timing, fidelity, layers, reasons
-        )
+        costs = count(copied(model), self.example), self.dense_cost
+        return Derivation(model, genotype, *costs, rule, timing, fidelity, layers, reasons)
 
     def recovery_task(self, rule: Rule, steps: int) -> BaseTask:
         """The task itself if it has a loss of its own, or else to match the original."""
@@ -187,37 +188,41 @@ class Shrinker:
         key = rule.protect, rule.samples
         if key not in self._engines:
             working = working_copy(self.model, self.device)
-            calibration = CalibrationSet(
-                working, model_inputs(working, self.data, self.seed), rule.samples
-            )
+            inputs, wiring = model_inputs(working, self.data, self.seed), self.wiring
+            calibration = CalibrationSet(working, inputs, rule.samples)
             where = calibration.few(2), self.device, rule.protect
-            original = (
-                Supernet(self.wiring, *where) if self.wiring else Original(self.model, *where)
-            )
+            original = Supernet(wiring, *where) if wiring else Original(self.model, *where)
             calibration.model = original.network.model
             self._engines[key] = Engine(original, calibration, self._report)
         return self._engines[key]
 
-    def _planner(self, rule: Rule) -> Planner:
-        engine = self._engine(rule)
-        return Planner(engine, self._meter(engine, rule), rule.moves)
+    def planner(self, rule: Rule, meter: Meter | None = None) -> Planner:
+        """Planners of one `protect` and `samples` share their statistics, whatever their meters."""
+        with self._repeatable():
+            return self._planner(rule, meter)
 
-    def _meter(self, engine: Engine, rule: Rule) -> Meter:
-        key = engine, rule.cost, rule.runtime, rule.input_size
-        if key not in self._meters and rule.cost == "latency":
-            wiring = self.wiring
-            dense = working_copy(
-                extract(wiring.module, wiring.dense()) if wiring else self.model, self.device
-            )
-            watch = Stopwatch(dense, self.example, rule.runtime, rule.input_size)
-            self._meters[key] = Latency(engine.original, watch)
-        elif key not in self._meters:
+    def _planner(self, rule: Rule, meter: Meter | None = None) -> Planner:
+        engine = self._engine(rule)
+        if meter is None and rule.cost == "latency":
+            meter = self.latency_meter(rule, self.target(rule))
+        elif meter is None:
             scale, whole = self._scale(engine), self.dense_cost[rule.measure]
-            self._meters[key] = Count(engine.original, self.example, scale, rule.measure, whole)
-        return self._meters[key]
+            meter = Count(engine.original, self.example, scale, rule.measure, whole)
+        return Planner(engine, meter, rule.moves or tuple(MOVES))
+
+    def target(self, rule: Rule) -> Target:
+        device = pick_device(rule.target_device or self.device)
+        return Target(RUNTIMES[rule.runtime], device, precision_of(self.model), rule.input_size)
+
+    def latency_meter(self, rule: Rule, target: Target) -> Latency:
+        with self._repeatable():
+            if (engine := self._engine(rule), target) not in self._meters:
+                watch = Stopwatch(self._dense(), self.example, target)
+                self._meters[engine, target] = Latency(engine.original, watch)
+            return self._meters[engine, target]
 
     def _scale(self, engine: Engine) -> float:
-        """The multiply-adds for `example` over those on the tape."""
+        """The MACs for `example` over those on the tape."""
         if engine not in self._scales:
             whole = count(engine.network.model, self.example).multi_adds
             self._scales[engine] = whole / max(engine.original.multi_adds, 1)
@@ -245,9 +250,8 @@ def _refusal(planner: Planner, rule: Rule) -> DenseNASError:
     lines = [f"No network meets the {rule}. The smallest possible budget "]
     lines[0] += f"{planner.meter.describe(least.amount)}."
     reasons = pinned_text(pinned(least.plan, planner.engine.checker.barred))
-    return DenseNASError(
-        "\n".join(lines + ["These must keep their width:"] * bool(reasons) + reasons)
-    )
+    lines += ["These must keep their width:", *reasons] if reasons else []
+    return DenseNASError("\n".join(lines))
 
 
 def _after(genotype: Genotype, done: Genotype | None) -> Genotype:

@@ -41,7 +41,7 @@ class Derivation:
     def __str__(self) -> str:
         now, dense = self.cost, self.dense_cost
         lines = []
-        for name, measure in (("Parameters", "params"), ("Multiply-adds", "multi_adds")):
+        for name, measure in (("Parameters", "params"), ("MACs", "multi_adds")):
             after, before = getattr(now, measure), getattr(dense, measure)
             share = after / max(before, 1)
             lines.append(f"{name}: {amount(before)} to {amount(after)} ({share:.1%})")

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from densenas.graph.channels import OUTPUT
 from densenas.graph.layer import Layer
-from densenas.graph.network import Family
+from densenas.graph.network import DependencyGroup
 from densenas.shrinking.apply.verification import Suspect
-from densenas.shrinking.cost.prices import multi_add_prices, parameter_prices, shape_of
-from densenas.shrinking.search.plan import MOVES, Move, Plan
+from densenas.shrinking.cost.prices import mac_prices, parameter_prices, shape_of
+from densenas.shrinking.moves import MOVES
+from densenas.shrinking.moves.low_rank import LowRank
+from densenas.shrinking.search.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -34,37 +36,27 @@ class LayerSummary:
 
 
 def summaries(plan: Plan, barred: Mapping[Suspect, str], scale: float) -> tuple[LayerSummary, ...]:
-    """`scale` turns multiply-adds on the tape into those for the example."""
+    """`scale` turns MACs on the tape into those for the example."""
     network, readers = plan.network, plan.readers()
-    dense, params, multi_adds = (
-        Plan.dense(network),
-        parameter_prices(network),
-        multi_add_prices(network),
-    )
+    dense, params, macs = Plan.dense(network), parameter_prices(network), mac_prices(network)
     reasons, found = pinned(plan, barred), []
     for name, layer in network.layers.items():
         now, before = shape_of(plan, layer), shape_of(dense, layer)
-        removed = name in plan.branches or (name not in readers and layer.is_replaceable)
-        share = 0 if removed else 1
-        weights = params.layers[name]
-        groups = (
-            layer.groups * now.outputs // before.outputs
-            if now.full == before.full
-            else layer.groups
-        )
+        removed = plan.reads_nothing(layer) if name in readers else layer.is_replaceable
+        share, weights, factorised = int(not removed), params.layers[name], now.form.get(LowRank)
+        groups, counts = layer.groups, macs.layers[name]
+        if now.full == before.full:  # whole groups went, if any
+            groups = groups * now.outputs // before.outputs
         found.append(
             LayerSummary(
                 name,
                 (share * max(groups, 1) * (now.full + now.pointwise), layer.groups * before.full),
                 (share * now.outputs, before.outputs),
                 share * now.pointwise,
-                None if removed or not now.rank else now.rank.rank,
+                None if removed or not factorised else factorised.rank,
                 removed,
                 (share * round(weights.of_weights(now)), round(weights.of_weights(before))),
-                (
-                    share * round(scale * multi_adds.of_layer(plan, layer)),
-                    round(scale * multi_adds.of_layer(dense, layer)),
-                ),
+                (share * round(scale * counts(now)), round(scale * counts(before))),
                 _moves(plan, layer) if name in readers else (),
                 tuple(filter(set(dense.feeds(layer)).__contains__, network.layers)),
                 reasons.get(name),
@@ -76,8 +68,8 @@ def summaries(plan: Plan, barred: Mapping[Suspect, str], scale: float) -> tuple[
 def pinned(plan: Plan, barred: Mapping[Suspect, str]) -> dict[str, str]:
     """Why a layer or another weight kept its width or its form, by its path."""
     network, reasons = plan.network, {}
-    families = [own for own in barred if isinstance(own, Family)]
-    by_unit = {int(unit): barred[family] for family in families for unit in family.units}
+    groups = [group for group in barred if isinstance(group, DependencyGroup)]
+    by_unit = {int(unit): barred[group] for group in groups for unit in group.units}
     for name, layer in network.layers.items():
         broken = next((by_unit[unit] for unit in layer.outputs.tolist() if unit in by_unit), None)
         if broken is not None:
@@ -103,12 +95,7 @@ def moves_text(layers: Sequence[LayerSummary]) -> str:
     return f"Of {len(layers)} layers: {', '.join(parts) or 'none changed'}."
 
 
-def _moves(plan: Plan, layer: Layer) -> tuple[Move, ...]:
-    if layer.name in plan.branches:
-        return ("branch",)
-    dropped = set(layer.outputs[~plan.keep[layer.outputs]].tolist())
-    families = [own for own in plan.network.families if not dropped.isdisjoint(own.units.tolist())]
-    made = {"heads" if family.is_heads else "width" for family in families}
-    made |= {"connection"} if set(plan.states_of(layer)) != {"full"} else set()
-    made |= {"rank"} if layer.name in plan.ranks else set()
-    return tuple(move for move in MOVES if move in made)
+def _moves(plan: Plan, layer: Layer) -> tuple[str, ...]:
+    if plan.reads_nothing(layer):
+        return tuple(move.name for move in plan.form(layer))
+    return tuple(name for name, move in MOVES.items() if move.is_made(plan, layer))

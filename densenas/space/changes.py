@@ -36,6 +36,8 @@ class Change(Settings):
     """The channels of a bottleneck: the kernel writes them, and a 1×1 reads them."""
     split: bool = False
     """The last side of the kernel comes behind the bottleneck: a 3×1 writes it, a 1×3 reads it."""
+    moves: dict[str, dict[str, Any]] = Field(default={})
+    """Those that build their module themselves, by name, each with its settings."""
     calls: list[Resize] = Field(default=[])
 
     def to_dict(self) -> dict[str, Any]:

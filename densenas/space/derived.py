@@ -48,7 +48,9 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         paths = {path: re.sub(r"\.layer$", ".full", path) for path in changes}
         present = dict(network.named_modules())
         moved = {path if path in present else paths[path]: own for path, own in changes.items()}
-        ranks = {path: own for path, own in moved.items() if own.rank and path in present}
+        ranks = {
+            path: own for path, own in moved.items() if (own.rank or own.moves) and path in present
+        }
         replace_layers(network, ranks, fill=fill)
     else:
         network = copied(model)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from densenas.space.thin_layers import Constant, Joined, thinned
 from densenas.space.tracing import trace
 
 Changes = Mapping[str, Change]
+REPLACEMENTS: dict[str, Callable[[nn.Module, dict[str, Any]], nn.Module]] = {}
+"""For each of a change's `moves`, what builds the new module from the old one and its settings."""
 
 
 def narrow(model: nn.Module, changes: Changes) -> None:
@@ -52,10 +54,13 @@ def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> 
         if change.folded or change.removed or change.rank or change.full or change.pointwise:
             module = _module(model, path)
             new[id(module)] = _replacement(module, path, change, fill)
+        for name, settings in change.moves.items():
+            if name not in REPLACEMENTS:
+                raise _misfit(path, f"needs the move '{name}', which has not been defined")
+            module = _module(model, path)
+            new[id(module)] = REPLACEMENTS[name](new.get(id(module), module), settings)
     for module in list(model.modules()):
-        module._modules |= {
-            name: new[id(old)] for name, old in module._modules.items() if id(old) in new
-        }
+        module._modules |= {name: new.get(id(old), old) for name, old in module._modules.items()}
 
 
 def resize_calls(model: nn.Module, changes: Changes) -> None:
@@ -88,8 +93,8 @@ def narrowed_supernet(supernet: nn.Module, changes: Changes) -> fx.GraphModule:
             first, *others = node.all_input_nodes
             node.args, node.kwargs = (first,), {}
             # Left in the graph, a ReLU in place would pass for a side effect that must stay.
-            for source in (own for own in others if not own.users and mutates_input(own)):
-                if all(len(own.users) == 1 for own in source.all_input_nodes):
+            for source in (x for x in others if not x.users and mutates_input(x)):
+                if all(len(x.users) == 1 for x in source.all_input_nodes):
                     module.graph.erase_node(source)
     module.recompile()
     module.training = supernet.training
@@ -119,15 +124,15 @@ def _replacement(module: Any, path: str, change: Change, fill: bool) -> nn.Modul
 
 def _sliced(tensor: Tensor, runs: list[list[tuple[int, int]]]) -> Tensor:
     kept = tensor.detach()
-    for dim, own in enumerate(runs):
-        if own:
-            kept = kept.index_select(dim, torch.tensor(indices(own), device=kept.device))
+    for dim, along in enumerate(runs):
+        if along:
+            kept = kept.index_select(dim, torch.tensor(indices(along), device=kept.device))
     return nn.Parameter(kept, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else kept
 
 
 def _exceeds(runs: list[list[tuple[int, int]]], sizes: Any) -> bool:
     pairs = zip(runs, sizes, strict=True)
-    return any(not start < end <= size for own, size in pairs for start, end in own)
+    return any(not start < end <= size for along, size in pairs for start, end in along)
 
 
 def _module(model: nn.Module, path: str) -> nn.Module:

@@ -90,19 +90,15 @@ class Constant(nn.Module):
             # What each side loses before the stride: the kernel's reach, less the padding.
             padding = layer._reversed_padding_repeated_twice[::-1]
             reaches = zip(layer.kernel_size, layer.dilation, strict=True)
-            losses = [
-                d * (k - 1) - sum(padding[2 * i : 2 * i + 2]) for i, (k, d) in enumerate(reaches)
-            ]
+            losses = [d * (k - 1) - sum(padding[2 * i :][:2]) for i, (k, d) in enumerate(reaches)]
             self.sides = list(zip(losses, layer.stride, strict=True))
 
     def forward(self, input: Tensor) -> Tensor:
         n = len(self.sides)
-        sides = [
-            (input.shape[at - n] - loss - 1) // stride + 1
-            if loss or stride > 1
-            else input.shape[at - n]
-            for at, (loss, stride) in enumerate(self.sides)
-        ]
+        sides = [input.shape[at] for at in range(-n, 0)]
+        for at, (loss, stride) in enumerate(self.sides):
+            if loss or stride > 1:
+                sides[at] = (sides[at] - loss - 1) // stride + 1
         zeros = input.new_zeros([*input.shape[: -n - 1], self.width, *sides])
         return zeros if self.bias is None else zeros + self.bias.view(-1, *[1] * n)
 
@@ -111,12 +107,7 @@ class Constant(nn.Module):
 
 
 def resized(
-    layer: Layer,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    pointwise: bool = False,
-    thin: bool = False,
+    layer: Layer, weight: Tensor, bias: Tensor | None, pointwise: bool = False, thin: bool = False
 ) -> Layer:
     """A layer with the geometry of `layer`, or of its centre tap, and these parameters."""
     geometry = _geometry(layer, [True] * (weight.ndim - 2))
@@ -155,9 +146,8 @@ def thinned(
         else:
             first, second = _factors(weight, rank, split, fill)
             behind = [split and dim == weight.ndim - 1 for dim in range(2, weight.ndim)]
-            front.append(
-                _layer(layer, first, None, False, _geometry(layer, [not own for own in behind]))
-            )
+            ahead = _geometry(layer, [not side for side in behind])
+            front.append(_layer(layer, first, None, False, ahead))
             part = _layer(layer, second, bias, True, _geometry(layer, behind))
         if front:
             part.front = nn.Sequential(*front).train(layer.training)
@@ -203,23 +193,18 @@ def _geometry(layer: Layer, sides: Sequence[bool]) -> dict[str, Any]:
         return {}
 
     def along(values: Sequence[int], neutral: int) -> tuple[int, ...]:
-        return tuple(own if chosen else neutral for own, chosen in zip(values, sides, strict=True))
+        return tuple(n if chosen else neutral for n, chosen in zip(values, sides, strict=True))
 
     padding = layer.padding if isinstance(layer.padding, str) else along(layer.padding, 0)
     geometry = {"stride": along(layer.stride, 1), "dilation": along(layer.dilation, 1)}
-    return geometry | (
-        {"padding": padding, "padding_mode": layer.padding_mode} if any(padding) else {}
-    )
+    padded = {"padding": padding, "padding_mode": layer.padding_mode}
+    return geometry | padded if any(padding) else geometry
 
 
-def _layer(
-    like: Layer, weight: Tensor, bias: Tensor | None, thin: bool, geometry: dict[str, Any]
-) -> Layer:
+def _layer(like: Layer, weight: Tensor, bias: Tensor | None, thin: bool, geometry: Any) -> Layer:
     kind: Any = (_THIN if thin else _PLAIN)[weight.ndim - 2]
-    kernel = [tuple(weight.shape[2:])] if weight.ndim > 2 else []
-    new = kind(
-        weight.shape[1], len(weight), *kernel, bias=bias is not None, device="meta", **geometry
-    )
+    sizes = [weight.shape[1], len(weight), *([tuple(weight.shape[2:])] if weight.ndim > 2 else [])]
+    new = kind(*sizes, bias=bias is not None, device="meta", **geometry)
     new.weight = nn.Parameter(weight.contiguous(), like.weight.requires_grad)
     if bias is not None:
         new.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)

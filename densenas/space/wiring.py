@@ -1,6 +1,5 @@
-"""The graph behind a network: what reads what, what falls away, and what the rest costs."""
+"""The graph behind a supernet: what reads what, and what falls away."""
 
-import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,18 +10,8 @@ import networkx as nx
 from torch import fx, nn
 
 from densenas.errors import DenseNASError, suggestion
-from densenas.graph.cost import Cost, count_multi_adds
-from densenas.space.aliasing import held_parameters, mutates_input, protect_sources
-from densenas.space.channelwise import shared_parameters
-from densenas.space.genotype import (
-    STATES,
-    Genotype,
-    GenotypeError,
-    Operation,
-    Outline,
-    State,
-    States,
-)
+from densenas.space.aliasing import mutates_input, protect_sources
+from densenas.space.genotype import STATES, Genotype, GenotypeError, Operation, Outline, States
 from densenas.space.junction import Junction
 from densenas.space.surgery import narrowed_supernet
 from densenas.space.tracing import trace
@@ -35,20 +24,14 @@ ALWAYS = 0
 class Wiring:
     """The data flow of a model with junctions.
 
-    `flow` has a node for each node of the traced graph, one for each parameter outside the
-    searched junctions, and `RESULT`. An edge u → v says that v needs u; its key is the source's
-    name where it is a connection, and otherwise `ALWAYS`.
-    What has no path to `RESULT` falls away.
-
-    Args:
-        model: a search space or a relaxed model. It is shared, not copied.
-        example: the arguments at which multiply-adds are counted. Without, they count as zero.
+    `flow` has the nodes of the traced graph, and `RESULT`. An edge u → v says that v needs u; its
+    key is the source's name where it is a connection, and otherwise `ALWAYS`. What has no path to
+    `RESULT` falls away. The model is shared, not copied.
     """
 
-    def __init__(self, model: nn.Module, example: tuple[Any, ...] | None = None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.module = trace(model)
         protect_sources(self.module)
-        self._example = example
         self.junctions: dict[str, Junction] = {}
         """The searched junctions, in the order in which they run."""
         self.nodes: dict[str, fx.Node] = {}
@@ -71,9 +54,8 @@ class Wiring:
         return {source: nodes[source] for source in self.junctions[name].sources}
 
     def dense(self) -> Genotype:
-        return self.genotype(
-            {name: dict.fromkeys(j.sources, "full") for name, j in self.junctions.items()}
-        )
+        junctions = self.junctions.items()
+        return self.genotype({name: dict.fromkeys(j.sources, "full") for name, j in junctions})
 
     def genotype(
         self, junctions: Mapping[str, States], shares: Mapping[str, dict[str, float]] | None = None
@@ -116,29 +98,6 @@ class Wiring:
 
         return nx.ancestors(nx.subgraph_view(self.flow, filter_edge=kept), RESULT)
 
-    def cost(self, genotype: Genotype) -> Cost:
-        alive = self.alive(genotype.junctions)
-        costs = [self.node_cost(node) for node in alive]
-        for name, states in genotype.junctions.items():
-            if self.nodes[name] in alive:
-                costs.append(self.junction_cost(name, states))
-        return sum(costs, Cost())
-
-    def node_cost(self, node: Hashable) -> Cost:
-        """What a node of `flow` costs while it is alive, apart from its connections."""
-        if not isinstance(node, fx.Node):
-            return Cost(params=self.flow.nodes[node].get("params", 0))
-        if node.op == "call_module" and node.target in self.junctions:
-            bias = self.junctions[str(node.target)].layer.bias
-            return Cost(params=0 if bias is None else bias.numel())
-        return Cost(multi_adds=self._multi_adds.get(node.name, 0))
-
-    def junction_cost(self, name: str, states: States) -> Cost:
-        # The full and the pointwise layer each get a copy of the steps.
-        shared = shared_parameters(self.junctions[name].steps) * len({*states.values()} - {"cut"})
-        own = (self._connection_costs[name, source][state] for source, state in states.items())
-        return sum(own, Cost(shared))
-
     @cached_property
     def _operations(self) -> tuple[Operation, ...]:
         places = {node: place for place, node in enumerate(self.module.graph.nodes)}
@@ -154,29 +113,6 @@ class Wiring:
 
         return tuple(map(operation, places))
 
-    @cached_property
-    def _multi_adds(self) -> dict[str, int]:
-        return {} if self._example is None else count_multi_adds(self.module, self._example)
-
-    @cached_property
-    def _connection_costs(self) -> dict[tuple[str, str], dict[State, Cost]]:
-        costs: dict[tuple[str, str], dict[State, Cost]] = {}
-        for name, junction in self.junctions.items():
-            weight, taps = junction.layer.weight, math.prod(junction.kernel)
-            positions = self._multi_adds.get(self.nodes[name].name, 0) // weight.numel()
-            in_steps = sum(parameter.numel() for parameter in junction.steps.parameters())
-            per_channel = (in_steps - shared_parameters(junction.steps)) // junction.channels
-            for (source, channels), width in zip(
-                junction.sources.items(), junction.widths, strict=True
-            ):
-                tap, steps = len(weight) * width, per_channel * channels
-                costs[name, source] = {
-                    "full": Cost(taps * tap + steps, taps * tap * positions),
-                    "pointwise": Cost(tap + steps, tap * positions),
-                    "cut": Cost(),
-                }
-        return costs
-
     def _add(self, node: fx.Node) -> None:
         self.flow.add_node(node)
         layer = self.layer(node)
@@ -185,10 +121,6 @@ class Wiring:
             return
         for needed in node.all_input_nodes:
             self._needs(node, needed)
-        for parameter in held_parameters(self.module, node):
-            # A node of its own, so that a shared parameter is counted once.
-            self.flow.add_node(id(parameter), params=parameter.numel())
-            self._needs(node, id(parameter))
         if mutates_input(node) and node.all_input_nodes:
             self._needs(node.all_input_nodes[0] if node.users else RESULT, node)
         elif node.op in ("placeholder", "output") or (layer is None and not node.users):

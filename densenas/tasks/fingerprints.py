@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from densenas.graph.nested import leaves, tensors
+from densenas.graph.nested import leaves, tensors, tree_leaves
 from densenas.tasks import loaders
 from densenas.tasks.base import Batch, batch_size, items
 

@@ -5,6 +5,8 @@ import torch
 import densenas
 from densenas.deploy.folding import fold_scales
 from densenas.deploy.latency import Stopwatch, sized
+from densenas.deploy.runtimes import RUNTIMES
+from densenas.deploy.runtimes.base import Target
 from densenas.runs.configuration.contract import _random_genotype
 from densenas.search_spaces.crdn import CRDN
 from densenas.shrinking.controls import rule_of_thumb
@@ -72,7 +74,9 @@ def test_a_size_is_width_by_height():
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
 def test_the_stopwatch_runs_the_network_in_either_runtime(runtime):
     network = derived_crdn()
-    watch = Stopwatch(network, example_720p(3), runtime, "12x8")
+    watch = Stopwatch(
+        network, example_720p(3), Target(RUNTIMES[runtime], torch.device("cpu"), input_size="12x8")
+    )
     (output,) = watch._dense() if runtime == "onnx" else [watch._dense()]
     torch.testing.assert_close(torch.as_tensor(output), network(*watch.inputs))
 

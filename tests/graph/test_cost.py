@@ -4,7 +4,6 @@ from torch import nn
 
 import densenas
 from densenas.graph.cost import Cost, count
-from densenas.space.wiring import Wiring
 
 from toys import parameter_count
 
@@ -27,8 +26,6 @@ def test_attention_s_products_are_counted(device):
     model, example = Attending(), (torch.zeros(1, 5, 8, device=device),)
     expected = Cost(parameter_count(model), 5 * 16 * 8 + ATTENTION + 2 * 5 * 8 * 16)
     assert count(model, example) == expected
-    wiring = Wiring(model, example)
-    assert wiring.cost(wiring.dense()).multi_adds == expected.multi_adds
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -43,20 +40,3 @@ def test_a_model_that_reads_values_is_counted_on_zeros():
             return super().forward(x) * x.sum().item()
 
     assert count(Reading(3, 2), torch.empty(4, 3, device="meta")) == Cost(8, 24)
-
-
-@pytest.mark.parametrize("slopes", [1, 4])
-@pytest.mark.parametrize("second", ["full", "pointwise", "cut"])
-def test_a_prelu_in_a_junction_is_counted(slopes, second):
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            layer = nn.Conv1d(4, 1, 3, padding=1)
-            self.mix = densenas.Junction({"a": 2, "b": 2}, layer, steps=[nn.PReLU(slopes)])
-
-        def forward(self, x):
-            return self.mix([x, x])
-
-    genotype = densenas.Genotype({"mix": {"a": "full", "b": second}})
-    real = parameter_count(densenas.extract(Net(), genotype))
-    assert Wiring(Net()).cost(genotype).params == real

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import densenas
+from densenas.graph.cost import count
 from densenas.runs.configuration.spaces import Space, installed_spaces
 from densenas.search_spaces.asdcn import ASDCN
 from densenas.search_spaces.crdn import CRDN
@@ -52,7 +53,7 @@ def test_dense_asdcn_is_the_papers(scale, params):
 
 def test_143_connections_give_the_papers_363795_parameters():
     supernet = ASDCN()
-    wiring = Wiring(supernet, example_720p(2))
+    wiring = Wiring(supernet)
     states = copy.deepcopy(wiring.dense().junctions)
     spare = [(name, source) for name, row in states.items() for source in list(row)[1:]]
     for name, source in spare[:67]:
@@ -60,7 +61,8 @@ def test_143_connections_give_the_papers_363795_parameters():
     genotype = wiring.genotype(states)
     assert (genotype.connections, genotype.removed) == (143, [])
     assert parameter_count(densenas.extract(supernet, genotype)) == 363_795
-    assert wiring.cost(genotype).multi_adds == pytest.approx(90.3e9, rel=1e-3)
+    cost = count(densenas.extract(supernet, genotype), example_720p(2))
+    assert cost.multi_adds == pytest.approx(90.3e9, rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "connections"), [("rsdb", 144), ("cascade", 16), ("crdn", 160)])

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from densenas.graph.cost import count
 from densenas.runs.configuration.contract import _random_genotype
 from densenas.search_spaces.crdn import CRDN
 from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
+from densenas.space.derived import extract
 from densenas.space.wiring import Wiring
 
 from toys import small_asdcn, with_random_alpha
@@ -16,13 +18,13 @@ from toys import small_asdcn, with_random_alpha
 @given(st.integers(0, 1000))
 def test_controls_cost_exactly_what_the_genotype_does(seed):
     supernet = with_random_alpha(CRDN(blocks=1, units=3, layers=3, channels=4, growth=2))
-    wiring = Wiring(supernet, (torch.rand(1, 3, 4, 4),))
+    wiring, x = Wiring(supernet), torch.rand(1, 3, 4, 4)
     genotype = _random_genotype(wiring, seed)
     for control in (
         shuffled(wiring.module, genotype, seed),
         ranked_by_alpha(wiring.module, genotype),
     ):
-        assert wiring.cost(control) == wiring.cost(genotype)
+        assert count(extract(supernet, control), x) == count(extract(supernet, genotype), x)
         assert control.count("pointwise") == genotype.count("pointwise")
 
 

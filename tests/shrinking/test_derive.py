@@ -11,11 +11,12 @@ from torch import fx, nn
 import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy import latency
+from densenas.deploy.runtimes import EagerTorch
+from densenas.deploy.runtimes.base import Target
 from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking.calibration import moments
 from densenas.shrinking.calibration.positions import Sample
 from densenas.shrinking.config import Rule
-from densenas.shrinking.cost import latency as timings
 from densenas.shrinking.importance.brain_surgeon import Surgeon
 from densenas.shrinking.pipeline import Shrinker
 from densenas.space.derived import untrained
@@ -218,12 +219,12 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now = 0.0
         monkeypatch.setattr(latency.time, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(latency, "torch_runner", lambda network, _: lambda: self.run(network))
+        monkeypatch.setattr(EagerTorch, "runner", lambda _, network, *__: lambda: self.run(network))
         # Its layers alone seem twice as quick as they are, which the stopwatch must correct.
         monkeypatch.setattr(
-            timings,
-            "probe_seconds",
-            lambda probes, *_: {p: 5e-5 * np.prod(p.weight_shape) for p in probes},
+            Target,
+            "layer_seconds",
+            lambda _, probes: {p: 5e-5 * np.prod(p.weight_shape) for p in probes},
         )
 
     @staticmethod
@@ -232,6 +233,24 @@ class Clock:
 
     def run(self, network):
         self.now += self.seconds(network)
+
+
+def test_one_measuring_serves_many_budgets_and_another_runtime(trained, monkeypatch):
+    clock, stages = Clock(monkeypatch), []
+
+    class TenTimesAsFast(EagerTorch):
+        def runner(self, network, inputs, target):
+            return lambda: setattr(clock, "now", clock.now + clock.seconds(network) / 10)
+
+    shrinker = Shrinker(*trained, device="cpu", callbacks=[stages.append])
+    rule = Rule(budget="50%", cost="latency")
+    meter = shrinker.latency_meter(rule, Target(TenTimesAsFast(), torch.device("cpu")))
+    planner = shrinker.planner(rule, meter)
+    found = [shrinker.near(planner, rule, share, quick=share > 0.6) for share in (0.8, 0.6)]
+    assert found[1].cost.params < found[0].cost.params < found[0].dense_cost.params
+    for each in found:
+        assert each.timing.seconds == pytest.approx(clock.seconds(each.model) / 10)
+    assert sum(p.stage == "measure" and p.step == 1 for p in stages) == 1
 
 
 def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):

@@ -495,11 +495,15 @@ def test_steps_bring_the_result_closer():
 
 @pytest.mark.filterwarnings("error:.*RUINED")
 def test_steps_use_the_loss_of_a_task():
+    """The model has learnt the opposite labels, so that matching it would be the wrong cure."""
     model, task = mlp(8, 32, 2), tabular_task()
+    densenas.retrain(model, task, steps=100, lr=1e-2, device="cpu")
+    for parameter in model[2].parameters():
+        parameter.data = parameter.data.flip(0)
     before, after = (
-        densenas.validate(shrink(model, task, budget="60%", steps=n).model, task) for n in (0, 100)
+        densenas.validate(shrink(model, task, budget="60%", steps=n).model, task) for n in (0, 300)
     )
-    assert after["accuracy"] > before["accuracy"] + 0.15
+    assert before["accuracy"] < 0.3 < 0.6 < after["accuracy"]
 
 
 def test_a_space_keeps_its_class_and_a_result_can_be_shrunk_again():
@@ -516,7 +520,7 @@ def test_a_space_keeps_its_class_and_a_result_can_be_shrunk_again():
 
 def test_the_same_seed_gives_the_same_result():
     model, data = Stack([Dense, Residual]).eval(), pictures()
-    first, second = (shrink(model, data, budget="50%", cost="multi-adds") for _ in range(2))
+    first, second = (shrink(model, data, budget="50%", cost=c) for c in ("multi-adds", "macs"))
     assert_same_state(first.model.state_dict(), second.model.state_dict())
     assert 0.46 < first.cost.multi_adds / first.dense_cost.multi_adds <= 0.5
 

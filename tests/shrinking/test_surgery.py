@@ -16,9 +16,12 @@ from densenas.graph.cost import count
 from densenas.graph.layer import channel_rows
 from densenas.shrinking.apply.masks import unrepaired, with_fits
 from densenas.shrinking.apply.original import Original
-from densenas.shrinking.cost.prices import multi_add_prices, parameter_prices, shape_of
-from densenas.shrinking.search.options import Leaning
-from densenas.shrinking.search.plan import Bottleneck, Plan
+from densenas.shrinking.cost.prices import mac_prices, parameter_prices, shape_of
+from densenas.shrinking.moves.branches import DroppedBranch
+from densenas.shrinking.moves.connections import Connections
+from densenas.shrinking.moves.low_rank import LowRank
+from densenas.shrinking.search.move import MoveOptions
+from densenas.shrinking.search.plan import Plan
 
 from blocks import BLOCKS, Stack
 from toys import parameter_count
@@ -31,21 +34,20 @@ def subject_of(kinds):
 
 def random_plan(network, rng, branches=0.2):
     plan = Plan.dense(network)
-    for family in network.families:
-        plan.keep[rng.sample(list(family.units), rng.randrange(len(family.units)))] = False
+    for group in network.dependency_groups:
+        plan.keep[rng.sample(list(group.units), rng.randrange(len(group.units)))] = False
     for name, layer in network.layers.items():
         if layer.can_cut:
             allowed = ["full", "cut", *["pointwise"] * layer.has_pointwise]
             states = [rng.choice(allowed) for _ in layer.sources]
             states[rng.randrange(len(states))] = rng.choice([s for s in allowed if s != "cut"])
-            plan.states[name] = tuple(states)
+            plan.make(layer, Connections(tuple(states)))
         shape = shape_of(plan, layer)
-        if Leaning({}, int).may_drop(layer) and rng.random() < branches:
-            plan.branches.add(name)
+        if DroppedBranch.fits(layer, MoveOptions({}, int)) and rng.random() < branches:
+            DroppedBranch.drop(plan, name)
         elif layer.is_replaceable and not shape.pointwise and rng.random() < 0.3:
-            plan.ranks[name] = Bottleneck(
-                rng.randint(1, shape.outputs), layer.may_split and rng.random() < 0.5
-            )
+            rank, split = rng.randint(1, shape.outputs), layer.may_split and rng.random() < 0.5
+            plan.make(layer, LowRank(rank, split))
     return plan
 
 
@@ -73,7 +75,7 @@ def assert_is_the_masked_original(kinds, seed):
         else parameter_count(small) <= counted + 1e-6
     )
     real = count(small, original.inputs).multi_adds
-    assert real == round(multi_add_prices(original.network).total(plan))
+    assert real == round(mac_prices(original.network).total(plan))
 
 
 @pytest.mark.parametrize("kind", BLOCKS)

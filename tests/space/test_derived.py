@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenas import DenseNASError, Genotype, Junction, extract
+from densenas.graph.cost import Cost, count
 from densenas.search_spaces.crdn import CRDN
 from densenas.space.derived import untrained
 from densenas.space.wiring import Wiring
@@ -47,13 +48,14 @@ def test_derived_equals_the_supernet_with_cut_gates_at_zero(data):
 @given(st.data())
 def test_counted_cost_is_the_real_cost(data):
     supernet, x = small_crdn(), torch.rand(1, 3, 6, 5)
-    wiring = Wiring(supernet, (x,))
+    wiring = Wiring(supernet)
     genotype = draw_genotype(data, wiring, ["full", "pointwise", "cut"])
     derived = extract(supernet, genotype)
     with FlopCounterMode(display=False) as counter:
         derived(x)
-    assert wiring.cost(genotype).params == parameter_count(derived)
-    assert wiring.cost(genotype).multi_adds == counter.get_total_flops() // 2
+    assert count(derived, x.to("meta")) == Cost(
+        parameter_count(derived), counter.get_total_flops() // 2
+    )
 
 
 @given(

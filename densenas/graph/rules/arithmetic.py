@@ -102,7 +102,7 @@ def reduce(channels: Channels, op: Op) -> None:
     else:
         labels = pinned_along(channels, op, x, dims)
     for output in op.outputs:
-        channels.set(output, [own for d, own in enumerate(labels) if keeps_dims or d not in dims])
+        channels.set(output, [axis for d, axis in enumerate(labels) if keeps_dims or d not in dims])
 
 
 @rule("glu")
@@ -152,17 +152,17 @@ def einsum(channels: Channels, op: Op) -> None:
     for term, value in zip(terms.split(","), operands, strict=True):
         summed = [dim for dim, letter in enumerate(term) if letter not in result]
         labels = pinned_along(channels, op, value, summed)
-        for letter, size, own in zip(term, value.shape, labels, strict=True):
+        for letter, size, axis in zip(term, value.shape, labels, strict=True):
             if size > 1:
                 sizes[letter] = size
-                found.setdefault(letter, []).append(own)
+                found.setdefault(letter, []).append(axis)
     depth = math.prod(size for letter, size in sizes.items() if letter not in result)
     labels = [channels.tie(op, *found.get(letter, [])) for letter in result]
     _finish_product(channels, op, labels, depth if len(operands) > 1 else 0)
 
 
 def _finish_product(channels: Channels, op: Op, labels: list[Labels], depth: float) -> None:
-    """`depth` is the multiply-adds for each value of the output."""
+    """`depth` is the MACs for each value of the output."""
     channels.set(op.outputs[0], labels)
     channels.multi_adds[op] = round(depth * math.prod(op.outputs[0].shape))
-    channels.heads += [own for own in labels[:-2] if own is not None]
+    channels.heads += [axis for axis in labels[:-2] if axis is not None]

@@ -74,20 +74,16 @@ def rule_for(module: nn.Module) -> LayerRule | None:
 
 @rule("module")
 def opaque_module(channels: Channels, op: Op) -> None:
-    own, x = rule_for(op.func), op.inputs[0]  # type: ignore[arg-type]
-    assert own is not None
-    if (
-        len(op.args) != 1
-        or len(op.outputs) != 1
-        or op.outputs[0].shape[own.dim] != x.shape[own.dim]
-    ):
+    given, x = rule_for(op.func), op.inputs[0]  # type: ignore[arg-type]
+    assert given is not None
+    widths = [value.shape[given.dim] for value in op.outputs]
+    if len(op.args) != 1 or widths != [x.shape[given.dim]]:
         raise Unsupported("has a rule, but does not map one tensor to one of the same width")
-    dim = own.dim % x.ndim
+    dim = given.dim % x.ndim
     labels = pinned_along(channels, op, x, [other for other in range(x.ndim) if other != dim])
-    for name, along in own.tensors.items():
+    for name, along in given.tensors.items():
         if name not in op.kwargs:
             raise DenseNASError(f"The rule for '{op.module}' names '{name}', which it lacks.")
         channels.tie(op, labels[dim], channels.of(op.kwargs[name])[along])
-    channels.set(
-        op.outputs[0], [labels[dim] if d == dim else None for d in range(op.outputs[0].ndim)]
-    )
+    (output,) = op.outputs
+    channels.set(output, [labels[dim] if d == dim else None for d in range(output.ndim)])

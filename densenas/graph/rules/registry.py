@@ -7,6 +7,7 @@ from densenas.graph.channels import Channels, Labels
 from densenas.graph.tape import Op, Value
 
 OpRule = Callable[[Channels, Op], None]
+Operands = Sequence[tuple[Sequence[int], Sequence[Labels]]]
 RULES: dict[str, OpRule] = {}
 
 
@@ -39,18 +40,10 @@ def pinned_along(channels: Channels, op: Op, value: Value, dims: Iterable[int]) 
     return labels
 
 
-def broadcast(
-    channels: Channels,
-    op: Op,
-    shape: Sequence[int],
-    operands: Sequence[tuple[Sequence[int], Sequence[Labels]]],
-) -> list[Labels]:
+def broadcast(channels: Channels, op: Op, shape: Sequence[int], operands: Operands) -> list[Labels]:
     """Ties operands, each a shape and its labels, that are broadcast to `shape`."""
-    return [
-        channels.tie(
-            op, *(labels[dim] for own, labels in operands if -dim <= len(own) and own[dim] == size)
-        )
-        if size > 1
-        else None
-        for dim, size in enumerate(shape, start=-len(shape))
-    ]
+    tied = []
+    for dim, size in enumerate(shape, start=-len(shape)):
+        axes = [axes[dim] for sizes, axes in operands if -dim <= len(sizes) and sizes[dim] == size]
+        tied.append(channels.tie(op, *axes) if size > 1 else None)
+    return tied

@@ -39,9 +39,8 @@ def reshape(channels: Channels, op: Op) -> None:
         for dim, part in zip(after, parts, strict=True):
             new[dim] = part
     if op.name.endswith("_as"):
-        new = [
-            channels.tie(op, *pair) for pair in zip(new, channels.of(op.inputs[-1]), strict=True)
-        ]
+        pairs = zip(new, channels.of(op.inputs[-1]), strict=True)
+        new = [channels.tie(op, *pair) for pair in pairs]
     channels.set(output, new)
     if op.name in ("view", "reshape"):
         _hold_shape(channels, op, given_shape(op.args, op.kwargs), new)
@@ -50,8 +49,8 @@ def reshape(channels: Channels, op: Op) -> None:
 
 
 def _hold_shape(channels: Channels, op: Op, sizes: Sequence[Any], labels: Sequence[Labels]) -> None:
-    for size, own in zip(sizes, labels, strict=False):
-        channels.hold(op, size, own)
+    for size, axis in zip(sizes, labels, strict=False):
+        channels.hold(op, size, axis)
 
 
 def _matching_dims(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -76,10 +75,8 @@ def permute(channels: Channels, op: Op) -> None:
 def repeat(channels: Channels, op: Op) -> None:
     x, output = op.inputs[0], op.outputs[0]
     old = [*[None] * (output.ndim - x.ndim), *channels.of(x)]
-    new = [
-        None if labels is None else np.tile(labels, size // len(labels))
-        for labels, size in zip(old, output.shape, strict=True)
-    ]
+    pairs = zip(old, output.shape, strict=True)
+    new = [None if axis is None else np.tile(axis, size // len(axis)) for axis, size in pairs]
     channels.set(output, new)
     if op.name == "expand":
         _hold_shape(channels, op, given_shape(op.args, op.kwargs), new)
@@ -91,7 +88,7 @@ def repeat_interleave(channels: Channels, op: Op) -> None:
     if not isinstance(times, int) or dim is None:
         raise Unsupported("repeats unevenly")
     labels = channels.of(op.inputs[0])
-    labels[dim] = None if (own := labels[dim]) is None else own.repeat(times)
+    labels[dim] = None if (axis := labels[dim]) is None else axis.repeat(times)
     channels.set(op.outputs[0], labels)
 
 
@@ -99,18 +96,18 @@ def repeat_interleave(channels: Channels, op: Op) -> None:
 def pixel_shuffle(channels: Channels, op: Op) -> None:
     x, output = op.inputs[0], op.outputs[0]
     labels = pinned_along(channels, op, x, [-2, -1])
-    if (own := labels[-3]) is not None and op.name == "pixel_unshuffle":
-        labels[-3] = own.repeat(output.shape[-3] // len(own))
-    elif own is not None:
-        labels[-3] = channels.tie(op, *own.reshape(output.shape[-3], -1).T)
+    if (axis := labels[-3]) is not None and op.name == "pixel_unshuffle":
+        labels[-3] = axis.repeat(output.shape[-3] // len(axis))
+    elif axis is not None:
+        labels[-3] = channels.tie(op, *axis.reshape(output.shape[-3], -1).T)
     channels.set(output, labels)
 
 
 @rule("channel_shuffle")
 def channel_shuffle(channels: Channels, op: Op) -> None:
     labels, groups = channels.of(op.inputs[0]), op.arg(1, "groups")
-    if (own := labels[1]) is not None:
-        parts = own.reshape(groups, -1)
+    if (axis := labels[1]) is not None:
+        parts = axis.reshape(groups, -1)
         channels.tie(op, *parts)
         labels[1] = parts.T.flatten()
     channels.set(op.outputs[0], labels)
@@ -124,14 +121,10 @@ def concatenate(channels: Channels, op: Op) -> None:
     each = [channels.of(part) for part in parts]
     if op.name == "stack":
         each = [[*labels[:dim], None, *labels[dim:]] for labels in each]
-    new = [
-        None if d == dim else channels.tie(op, *own)
-        for d, own in enumerate(zip(*each, strict=True))
-    ]
+    by_dim = enumerate(zip(*each, strict=True))
+    new = [None if d == dim else channels.tie(op, *axes) for d, axes in by_dim]
     if op.name != "stack" and output.shape[dim] <= MAX_MERGED:
-        joined = np.concatenate(
-            [channels.labelled(part, dim, "its width is fixed") for part in parts]
-        )
+        joined = np.concatenate([channels.labelled(x, dim, "its width is fixed") for x in parts])
         new[dim] = channels.tie(op, channels.new(len(joined)), joined)
     elif op.name != "stack":
         raise Unsupported("is too long to follow")
@@ -175,11 +168,8 @@ def narrow(channels: Channels, op: Op) -> None:
 @rule("getitem")
 def getitem(channels: Channels, op: Op) -> None:
     x, output = op.args[0], op.outputs[0]
-    if (
-        isinstance(rows := op.args[1], Value)
-        and not rows.floating
-        and rows.ndim == output.ndim - x.ndim + 1
-    ):
+    rows = op.args[1]
+    if isinstance(rows, Value) and not rows.floating and rows.ndim == output.ndim - x.ndim + 1:
         channels.pin_all(rows, f"{op} takes it for indices")
         channels.set(output, [*[None] * rows.ndim, *pinned_along(channels, op, x, [0])[1:]])
         return

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import Field, create_model, field_validator
-from torch.utils._pytree import tree_map_only
 
 from densenas.darts.search import SearchSettings
 from densenas.errors import DenseNASError, suggestion
+from densenas.graph.nested import tree_map_only
 from densenas.runs import user_code
 from densenas.runs.configuration import overrides
 from densenas.runs.configuration.overrides import (

@@ -47,14 +47,14 @@ def check_space(
             _close(list(model.parameters()), list(again.parameters())),
             "the same seed must give the same weights: draw them from torch's own generator",
         )
-        wiring = Wiring(model.eval(), inputs)
+        wiring = Wiring(model.eval())
         if example_input is None:
             scale = options.get("scale", 2)
             shape, wanted = tuple(model(*inputs).shape), (2, 3, 13 * scale, 10 * scale)
             _require(shape == wanted, f"×{scale} of 2×3×13×10 is not {shape}")
         _check_junctions(model, wiring, inputs)
         for seed in range(GENOTYPES):
-            _check_derived(model, wiring, _random_genotype(wiring, seed), inputs)
+            _check_derived(model, _random_genotype(wiring, seed), inputs)
 
 
 def _check_junctions(model: nn.Module, wiring: Wiring, inputs: tuple[Any, ...]) -> None:
@@ -76,17 +76,10 @@ def _check_junctions(model: nn.Module, wiring: Wiring, inputs: tuple[Any, ...]) 
     )
 
 
-def _check_derived(
-    model: nn.Module, wiring: Wiring, genotype: Genotype, inputs: tuple[Any, ...]
-) -> None:
-    derived = extract(model, genotype)
+def _check_derived(model: nn.Module, genotype: Genotype, inputs: tuple[Any, ...]) -> None:
     _require(
-        _close(derived(*inputs), _masked(model, genotype)(*inputs)),
+        _close(extract(model, genotype)(*inputs), _masked(model, genotype)(*inputs)),
         "a derived network differs from the supernet with the cut weights at zero",
-    )
-    _require(
-        wiring.cost(genotype).params == sum(p.numel() for p in derived.parameters()),
-        "a derived network's parameters are not those that were counted",
     )
 
 

@@ -8,10 +8,10 @@ import torch
 from pydantic import Field, model_validator
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from densenas.errors import DenseNASError
 from densenas.graph.cost import count
+from densenas.graph.nested import tree_leaves
 from densenas.graph.running import seeded
 from densenas.runs.configuration.spaces import Space
 from densenas.runs.configuration.tasks import plugin_class
@@ -113,9 +113,6 @@ class Blueprint(Settings):
 
     def cost_example(self, device: str = "meta") -> tuple[Any, ...]:
         return as_arguments(self.cost_inputs, None, device) if self.cost_inputs else self.example()
-
-    def wiring(self, supernet: nn.Module) -> Wiring:
-        return Wiring(supernet, self.cost_example())
 
 
 def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from densenas import __version__, models
 from densenas.errors import DenseNASError, ForeignFile
+from densenas.graph.nested import tree_map_only
 from densenas.runs import folder, user_code
 from densenas.runs.configuration.tasks import plugin_class
 from densenas.runs.model_files import community

@@ -10,6 +10,7 @@ from typing import Any
 
 from densenas.digests import text_digest
 from densenas.errors import DenseNASError
+from densenas.graph.cost import count
 from densenas.runs import commands, folder
 from densenas.runs.configuration.overrides import Overrides
 from densenas.runs.results import DerivationResult, TrainingResult
@@ -19,6 +20,7 @@ from densenas.runs.stages import derivation, training
 from densenas.runs.stages.verdict import Comparison, Entry, contenders, in_words
 from densenas.shrinking.budget import Budget
 from densenas.shrinking.controls import ranked_by_alpha, rule_of_thumb, shuffled
+from densenas.space.derived import extract
 from densenas.space.genotype import Genotype
 from densenas.space.wiring import Wiring
 from densenas.stored import JsonFile, write_json
@@ -118,10 +120,11 @@ def _widest_space(
 
     def too_costly(width: int) -> bool:
         try:
-            wiring = run.but(space=space(width), weights=None).wiring
+            wiring = (other := run.but(space=space(width), weights=None)).wiring
         except DenseNASError:  # a width that the space refuses
             return width > widest
-        return wiring.cost(genotype_of(wiring))[run.rule.measure] > limit
+        network = extract(wiring.module, genotype_of(wiring), fill=False)
+        return count(network, other.blueprint.cost_example())[run.rule.measure] > limit
 
     width = bisect_left(range(1, 4 * widest + 1), True, key=too_costly)
     return space(width) if width else None

@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from densenas.graph.nested import map_tensors
 from densenas.graph.running import call, mode
 from densenas.graph.sized_calls import KINDS, Kind, Resize, basic_index, given_shape, shapes_of
-from densenas.graph.tape import Op, Tape, buffers_restored, function_name, running_modules
-from densenas.shrinking.apply.changes import carried_channels, kept_shape
+from densenas.graph.tape import (
+    FunctionMode,
+    Op,
+    Tape,
+    buffers_restored,
+    running_modules,
+)
+from densenas.shrinking.apply.changes import kept_shape
+from densenas.shrinking.moves.connections import carried_channels
 from densenas.shrinking.search.plan import Plan
 
 Scope = tuple[str, str]
@@ -50,22 +56,15 @@ class _Call(NamedTuple):
     """The shapes that a wrapped method further out sees, once the call has been resized."""
 
 
-class _Finder(TorchFunctionMode):
+class _Finder(FunctionMode):
     def __init__(self, plan: Plan, tape: Tape) -> None:
         super().__init__()
         self.plan, self.found = plan, list[tuple[str, Resize]]()
-        self._joins = {
-            (own.join.op.module, own.join.op.name, own.join.op.ordinal): own
-            for own in carried_channels(plan)
-            if own.join
-        }
-        self.due = {
-            key: op
-            for op in tape.ops
-            if op.name in KINDS and op.inputs
-            for key in [(op.module, op.name, op.ordinal)]
-            if key in self._joins or (KINDS[op.name] != "cat" and self._changed_dims(op))
-        }
+        joins = ((layer.join.op, layer) for layer in carried_channels(plan) if layer.join)
+        self._joins = {op.key: layer for op, layer in joins}
+        sized = (op for op in tape.ops if KINDS.get(op.name, "cat") != "cat" and op.inputs)
+        self.due = {op.key: op for op in tape.ops if op.key in self._joins}
+        self.due |= {op.key: op for op in sized if self._changed_dims(op)}
         self._modules, self._counts = [""], Counter[tuple[str, str]]()
         self._log: list[_Call] = []
         self._starts: dict[Scope, int] = {}
@@ -92,16 +91,13 @@ class _Finder(TorchFunctionMode):
             del vars(module)[scope[1]]
             vars(module).update({scope[1]: method} if was_own else {})
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
+    def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name not in KINDS:
             return func(*args, **kwargs)
         self._counts[self._modules[-1], name] += 1
         key = self._modules[-1], name, self._counts[self._modules[-1], name]
         kind, shapes, op = KINDS[name], shapes_of(args, kwargs), self.due.get(key)
-        wanted = None if op is None else self._wanted(op, key, func, args, kwargs)
+        wanted = None if op is None else self._wanted(op, func, args, kwargs)
         if op is None or wanted is None:
             self._log.append(_Call(kind, None, shapes, shapes))
             return func(*args, **kwargs)
@@ -110,31 +106,25 @@ class _Finder(TorchFunctionMode):
         resize = Resize(
             method=op.method, kind=kind, ndim=len(shapes[0]), dim=dim, width=width, sizes=sizes
         )
-        earlier = [own for own in self._log[self._starts[scope] :] if own.kind == kind]
-        nth = sum(
-            resize.fits(own.given if own.scope == scope else own.passed_on) for own in earlier
-        )
+        earlier = [entry for entry in self._log[self._starts[scope] :] if entry.kind == kind]
+        nth = sum(resize.fits(c.given if c.scope == scope else c.passed_on) for c in earlier)
         self.found.append((op.module, resize.but(nth=nth)))
-        self._log.append(
-            _Call(kind, scope, shapes, [shapes[at] for at in sizes] if kind == "cat" else shapes)
-        )
+        passed_on = [shapes[at] for at in sizes] if kind == "cat" else shapes
+        self._log.append(_Call(kind, scope, shapes, passed_on))
         return resize.apply(func, args, kwargs)
 
     def _changed_dims(self, op: Op) -> list[int]:
         axes = self.plan.network.axes(op.inputs[0]).items()
         return [dim for dim, units in axes if not self.plan.keep[units].all()]
 
-    def _wanted(
-        self, op: Op, key: Any, func: Any, args: Any, kwargs: Any
-    ) -> tuple[int, list[Any]] | None:
+    def _wanted(self, op: Op, func: Any, args: Any, kwargs: Any) -> tuple[int, list[Any]] | None:
         """The dimension and the sizes of a resize, unless the call is right as it is."""
         kind = KINDS[op.name]
         if kind == "cat":
-            layer = self._joins[key]
+            layer = self._joins[op.key]
             assert layer.join is not None
-            return layer.join.dim, [
-                at for at, own in enumerate(self.plan.states_of(layer)) if own != "cut"
-            ]
+            states = self.plan.states_of(layer)
+            return layer.join.dim, [at for at, state in enumerate(states) if state != "cut"]
         x, dims = args[0], self._changed_dims(op)
         shapes = [kept_shape(self.plan, value) for value in op.outputs]
         if kind in ("reshape", "expand"):
@@ -148,15 +138,12 @@ class _Finder(TorchFunctionMode):
                     return None
             return dim, [shape[dim] for shape in shapes]
         for dim in dims:
-            old, new = (
-                _window(op.name, *own, x.ndim, dim)
-                for own in [(op.args, op.kwargs), (args, kwargs)]
-            )
+            old = _window(op.name, op.args, op.kwargs, x.ndim, dim)
+            new = _window(op.name, args, kwargs, x.ndim, dim)
             kept = self.plan.keep[self.plan.network.axes(op.inputs[0])[dim]]
             bounds = [int(kept[:end].sum()) for end in old.indices(len(kept))[:2]]
-            if list(new.indices(x.shape[dim])[:2]) != bounds or (
-                op.name == "narrow" and (new.stop or 0) > x.shape[dim]
-            ):
+            overruns = op.name == "narrow" and (new.stop or 0) > x.shape[dim]
+            if overruns or list(new.indices(x.shape[dim])[:2]) != bounds:
                 return dim, bounds
         return None
 

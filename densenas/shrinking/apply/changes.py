@@ -5,12 +5,12 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves
 
 from densenas.graph.attributes import Attribute, Watched, is_size
-from densenas.graph.layer import Layer
+from densenas.graph.nested import tree_leaves
 from densenas.graph.rules.modules import rule_for
 from densenas.graph.tape import Op, Value
+from densenas.shrinking.moves.connections import Connections, carried_channels
 from densenas.shrinking.search.plan import Plan
 from densenas.space.changes import Change, ranges
 
@@ -19,34 +19,24 @@ Drafts = dict[str, dict[str, Any]]
 
 def changes_of(plan: Plan, *, connections: bool = True) -> dict[str, Change]:
     """All but the calls that hold sizes. Without `connections`, junctions see to what is cut."""
-    drafts: Drafts = defaultdict(lambda: {"keep": {}, "sizes": {}})
+    drafts: Drafts = defaultdict(lambda: {"keep": {}, "sizes": {}, "moves": {}})
     network, readers = plan.network, plan.readers()
     carried = carried_channels(plan) if connections else {}
-    through = {
-        name: (dim, mask)
-        for layer, mask in carried.items()
-        for name, dim in [
-            (layer.weight.name, 1),
-            *(layer.join.tensors.items() if layer.join else ()),
-        ]
-    }
+    through, widths = dict[Any, tuple[int, np.ndarray]](), dict[str, int]()
+    for layer, mask in carried.items():
+        assert layer.join is not None
+        held = {layer.weight.name: 1} | layer.join.tensors
+        through |= {name: (dim, mask) for name, dim in held.items()}
+        widths |= {op.module: int(mask.sum()) for op in [*layer.join.steps, *layer.calls]}
     for name, value in network.tape.held.items():
         masks = {dim: plan.keep[units] for dim, units in network.axes(value).items()}
         if name in through:
             masks[through[name][0]] = through[name][1]
-        kept = [
-            None if dim not in masks or masks[dim].all() else ranges(masks[dim])
-            for dim in range(value.ndim)
-        ]
+        narrowed = {dim: ranges(mask) for dim, mask in masks.items() if not mask.all()}
+        kept = list(map(narrowed.get, range(value.ndim)))
         if any(kept):
-            path, _, own = name.rpartition(".")
-            drafts[path]["keep"][own] = kept
-    widths = {
-        op.module: int(mask.sum())
-        for own, mask in carried.items()
-        if own.join
-        for op in [*own.join.steps, *own.calls]
-    }
+            path, _, tensor = name.rpartition(".")
+            drafts[path]["keep"][tensor] = kept
     for attribute, size in (_used_sizes(plan) | _named_sizes(plan, widths)).items():
         if size != attribute.value:
             old = getattr(network.model.get_submodule(attribute.module), attribute.name)
@@ -59,55 +49,34 @@ def changes_of(plan: Plan, *, connections: bool = True) -> dict[str, Change]:
         if name not in readers:
             if connections and layer.is_replaceable:
                 drafts[name] |= {"removed": True, "unread": True}
-        elif name in plan.branches:
-            drafts[name]["removed"] = True
-        else:
-            if name in plan.ranks:
-                drafts[name] |= plan.ranks[name]._asdict()
-            given = carried.get(layer, plan.keep[layer.inputs])
-            full, pointwise = (plan.reading(layer, state)[given] for state in ("full", "pointwise"))
-            if connections and not full.all():
-                drafts[name] |= {"full": ranges(full), "pointwise": ranges(pointwise)}
+            continue
+        for move in plan.form(layer) if connections else plan.form(layer).without(Connections):
+            if fields := move.surgery(plan, layer):
+                drafts[name]["moves"] |= fields.pop("moves", {})
+                drafts[name] |= fields
     for name in sorted(network.norms - readers.keys()) if connections else ():
         drafts[name]["removed"] = True
     return {path: Change(**draft) for path, draft in drafts.items()}
 
 
-def carried_channels(plan: Plan) -> dict[Layer, np.ndarray]:
-    """For each layer whose own concatenation loses a source, the channels that remain in it."""
-    return {
-        layer: plan.keep[layer.inputs] & ~plan.reading(layer, "cut")
-        for layer in plan.live_layers()
-        if layer.join and layer.name not in plan.branches and "cut" in plan.states_of(layer)
-    }
-
-
 def kept_shape(plan: Plan, value: Value) -> list[int]:
     axes = plan.network.axes(value)
-    return [
-        int(plan.keep[axes[dim]].sum()) if dim in axes else n for dim, n in enumerate(value.shape)
-    ]
+    return [int(plan.keep[axes[d]].sum()) if d in axes else n for d, n in enumerate(value.shape)]
 
 
 def _named_sizes(plan: Plan, widths: dict[str, int]) -> dict[Attribute, int]:
     """The attributes that the rules of layers name. `widths` overrides those of some inputs."""
     sizes = {}
-    last = {
-        op.module: op
-        for tape in plan.network.tapes
-        for op in tape.ops
-        if op.activations and op.outputs
-    }
+    ops = (op for tape in plan.network.tapes for op in tape.ops)
+    last = {op.module: op for op in ops if op.activations and op.outputs}
     for path, op in last.items():
         module = plan.network.model.get_submodule(path)
         if (rule := rule_for(module)) is None:
             continue
         for names, value in ((rule.inputs, op.activations[0]), (rule.outputs, op.outputs[0])):
             for name in names:
-                if (
-                    -value.ndim <= rule.dim < value.ndim
-                    and getattr(module, name) == value.shape[rule.dim]
-                ):
+                has_dim = -value.ndim <= rule.dim < value.ndim
+                if has_dim and getattr(module, name) == value.shape[rule.dim]:
                     size = kept_shape(plan, value)[rule.dim]
                     size = widths.get(path, size) if names is rule.inputs else size
                     sizes[Attribute(path, name, None, value.shape[rule.dim])] = size
@@ -134,9 +103,7 @@ def _used_sizes(plan: Plan) -> dict[Attribute, int]:
         for attribute, path in list(tape.comparisons):
             first = tape.first_inputs.get(path)
             if first is not None and path == attribute.module and attribute not in wanted:
-                axes = [
-                    units for units in network.axes(first).values() if len(units) == attribute.value
-                ]
+                axes = [a for a in network.axes(first).values() if len(a) == attribute.value]
                 wanted[attribute] = {int(plan.keep[units].sum()) for units in axes}
     # A count of heads may reach its reshape only through arithmetic, or not at all.
     for (path, old), counts in heads.items():

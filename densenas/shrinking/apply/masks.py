@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from densenas.graph.copying import copied
 from densenas.graph.layer import Layer
+from densenas.graph.nested import tree_map_only
 from densenas.graph.running import call
-from densenas.graph.tape import WEIGHT_POSITIONS, Place, Places, function_name, held_tensors
-from densenas.shrinking.calibration.moments import rough
+from densenas.graph.tape import (
+    WEIGHT_POSITIONS,
+    FunctionMode,
+    Place,
+    Places,
+    function_name,
+    held_tensors,
+)
+from densenas.shrinking.calibration.moments import lowered
 from densenas.shrinking.search.plan import Plan
-from densenas.space.thin_layers import of_low_rank
 
-ROUGH_FROM = 2**14
+LOWERED_FROM = 2**14
 """A layer with fewer weights gains less by a lower precision than its conversions take."""
 
 
@@ -45,10 +50,10 @@ class Reading:
     """What `x` is the global average of."""
 
 
-class Masked(TorchFunctionMode):
+class Masked(FunctionMode):
     """One run. Subclasses watch the layers through `before` and `after`."""
 
-    is_rough = False
+    is_lowered = False
     """Large layers may run in a lower precision: their rounding averages out of statistics."""
 
     def __init__(self, plan: Plan, fits: Fits) -> None:
@@ -56,9 +61,9 @@ class Masked(TorchFunctionMode):
         self.network, self.fits = plan.network, fits
         self._places = Places(self.network.weight_names)
         layers = self.network.layers.values()
-        self._layers = {own.weight.name: own for own in layers}
-        self._shortcuts = {own.sequel.shortcut for own in layers if own.sequel}
-        self._pools = {own.pooled[0] for own in layers if own.pooled}
+        self._layers = {layer.weight.name: layer for layer in layers}
+        self._shortcuts = {layer.epilogue.shortcut for layer in layers if layer.epilogue}
+        self._pools = {layer.pooled[0] for layer in layers if layer.pooled}
         self._seen: dict[Place, Tensor] = {}
         self._narrowed_norms = {
             place: (dim, torch.from_numpy(np.flatnonzero(plan.keep[units])))
@@ -76,10 +81,7 @@ class Masked(TorchFunctionMode):
     def after(self, reading: Reading, output: Tensor) -> Tensor:
         return output
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = function_name(func), kwargs or {}
+    def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         place = self._places.next(name, args, kwargs)
         if place.ordinal == 0 and place.weight in self._layers:
             result = self._apply(self._layers[place.weight], place, func, list(args), dict(kwargs))
@@ -95,21 +97,19 @@ class Masked(TorchFunctionMode):
 
     def _apply(self, layer: Layer, place: Place, func: Any, args: Any, kwargs: Any) -> Tensor:
         at = WEIGHT_POSITIONS[place.function]
-        other = layer.sequel.shortcut if layer.sequel else None
+        other = layer.epilogue.shortcut if layer.epilogue else None
         shortcut = self._seen.pop(other, None) if other else None
         unpooled = layer.pooled and self._seen.pop(layer.pooled[0], None)
-        reading = Reading(
-            layer, place.use, args[at - 1] if args else kwargs["input"], shortcut, unpooled
-        )
+        x = args[at - 1] if args else kwargs["input"]
+        reading = Reading(layer, place.use, x, shortcut, unpooled)
         self.before(reading)
         fit = self.fits.get(layer.name)
         if fit is not None and at < len(args):
             args[at] = fit.weight
         elif fit is not None:
             kwargs["weight"] = fit.weight
-        if self.is_rough and not kwargs and math.prod(layer.weight.shape) >= ROUGH_FROM:
-            lowered = [rough(own) if isinstance(own, Tensor) else own for own in args]
-            output = func(*lowered).to(reading.x.dtype)
+        if self.is_lowered and not kwargs and math.prod(layer.weight.shape) >= LOWERED_FROM:
+            output = func(*tree_map_only(Tensor, lowered, args)).to(reading.x.dtype)
         else:
             output = func(*args, **kwargs)
         if fit is not None and fit.offset is not None:
@@ -136,14 +136,15 @@ def kept_matrix(plan: Plan, layer: Layer) -> Tensor:
     return matrix * columns * rows.view(layer.groups, -1, 1)
 
 
-def unrepaired(plan: Plan) -> Fits:
+def unrepaired(plan: Plan, *, with_forms: bool = True) -> Fits:
+    """The original weights under the plan's masks."""
     fits = {}
     for name, layer in plan.network.layers.items():
-        if name in plan.ranks or not plan.features(layer).all():
+        if plan.changes(layer):
             weight = layer.as_weight(kept_matrix(plan, layer))
-            fits[name] = Fit(
-                of_low_rank(weight, *plan.ranks[name]) if name in plan.ranks else weight
-            )
+            for move in plan.form(layer) if with_forms else ():
+                weight = move.masked(weight)
+            fits[name] = Fit(weight)
     return fits
 
 

@@ -1,7 +1,6 @@
 """The model that is being shrunk: its working copy, and the networks that plans make of it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,13 +14,16 @@ from densenas.graph.cost import count
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.nested import map_tensors
 from densenas.graph.network import Network
-from densenas.graph.paths import ancestors, path_matcher
+from densenas.graph.paths import Paths, ancestors, path_matcher
 from densenas.graph.running import call, placed_like
 from densenas.graph.tape import Op, record
 from densenas.shrinking.apply.call_sizes import resizes_for
 from densenas.shrinking.apply.changes import changes_of
 from densenas.shrinking.apply.masks import Fits, with_fits
-from densenas.shrinking.search.plan import Bottleneck, Plan
+from densenas.shrinking.moves.branches import DroppedBranch
+from densenas.shrinking.moves.connections import Connections
+from densenas.shrinking.moves.low_rank import LowRank
+from densenas.shrinking.search.plan import Plan
 from densenas.space.changes import Change, indices, spans
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
@@ -43,9 +45,7 @@ class Original:
     branches: set[str] | None = None
     """The layers that may be dropped from their sums, if not all."""
 
-    def __init__(
-        self, model: nn.Module, inputs: Any, device: torch.device, protect: Iterable[str]
-    ) -> None:
+    def __init__(self, model: nn.Module, inputs: Any, device: torch.device, protect: Paths) -> None:
         """`inputs` are a sample or two, as the working copy takes them."""
         protected = path_matcher(model, protect, empty=False)
         self.inputs = inputs
@@ -57,9 +57,8 @@ class Original:
                 call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
             replace_layers(self.start, folds)
             self.base = Genotype({}, changes=folds, base=self.base)
-        self.network = Network(
-            working_copy(self.start, device), inputs, protected, self._junctions()
-        )
+        working = working_copy(self.start, device)
+        self.network = Network(working, inputs, protected, self._junctions())
         self.network.model.requires_grad_(False)
 
     @cached_property
@@ -75,18 +74,15 @@ class Original:
         resize_calls(narrowed, changes)  # refuses what cannot be wrapped
         return Genotype({}, changes=changes, base=self.base)
 
-    def built(
-        self, plan: Plan, genotype: Genotype, fits: Fits, *, working: bool = False
-    ) -> nn.Module:
+    def built(self, plan: Plan, genotype: Genotype, fits: Fits, working: bool = False) -> nn.Module:
         """The shrunk network, like the user's model or else like the working copy."""
         fitted = with_fits(self.network.model if working else self.start, plan, fits)
         network = mark(extract(fitted, replace(genotype, base=None), fill=bool(fits)), genotype)
         if not working:
             network.train(self._modes[""])
             for path, module in network.named_modules():
-                module.training = self._modes[
-                    next(own for own in ancestors(path)[::-1] if own in self._modes)
-                ]
+                known = filter(self._modes.__contains__, ancestors(path)[::-1])
+                module.training = self._modes[next(known)]
         return network
 
     def _junctions(self) -> set[str] | None:
@@ -95,7 +91,7 @@ class Original:
     def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
         """Junctions lose their gates, and a block that is one layer in eval mode becomes it."""
         modules = dict(model.named_modules())
-        folds = _without_gates(model)
+        folds = dict.fromkeys(_junctions_of(model), Change(folded="layer"))
         tape = record(working_copy(model, device), self.inputs, training=False)
         within: dict[str, list[Op]] = defaultdict(list)
         for op in (op for op in tape.ops if op.activations):
@@ -106,9 +102,8 @@ class Original:
                 continue
             # Its other parameters only compute this layer's, as it runs.
             weight = tape.held.get(f"{op.module}.weight")
-            if weight and any(
-                use.name in ("set", "copy") and use.module == path for use in weight.consumers
-            ):
+            writes = (use for use in weight.consumers if use.module == path) if weight else ()
+            if any(use.name in ("set", "copy") for use in writes):
                 folds[path] = Change(folded=op.module.removeprefix(f"{path}."))
         return folds
 
@@ -116,38 +111,35 @@ class Original:
 class Supernet(Original):
     """A model with searched junctions. What plans make of it is a graph module of plain layers."""
 
-    def __init__(
-        self, wiring: Wiring, inputs: Any, device: torch.device, protect: Iterable[str]
-    ) -> None:
+    def __init__(self, wiring: Wiring, inputs: Any, device: torch.device, protect: Paths) -> None:
         self.wiring = wiring
         super().__init__(wiring.module, inputs, device, protect)
-        self._all = {
-            path: own for path, own in wiring.module.named_modules() if isinstance(own, Junction)
-        }
+        self._all = _junctions_of(wiring.module)
         self.branches = set()
         for path, junction in self._all.items():
             layer = self.network.layers.get(f"{path}.layer")
-            if layer and layer.sequel and not junction.searched and not len(junction.steps):
+            if layer and layer.epilogue and not junction.searched and not len(junction.steps):
                 # What is left of it takes its shape from its first source, which must stay.
                 first = layer.sources[0].value.producer
                 made = first.inputs[0].producer if first else None
-                if made and made.place == layer.sequel.shortcut:
+                if made and made.place == layer.epilogue.shortcut:
                     self.branches.add(layer.name)
 
     def plan_of(self, genotype: Genotype) -> Plan:
         plan = Plan.dense(self.network)
         for name, states in genotype.junctions.items():
-            if (layer := self.network.layers.get(f"{name}.layer")) and layer.can_cut:
-                plan.states[layer.name] = tuple(states.values())
+            layer = self.network.layers.get(f"{name}.layer")
+            if layer and layer.can_cut and set(states.values()) != {"full"}:
+                plan.make(layer, Connections(tuple(states.values())))
         for path, change in genotype.changes.items():
-            if change.rank and "pointwise" not in plan.states.get(path, ()):
-                plan.ranks[path] = Bottleneck(change.rank, change.split)
-            if change.removed:
-                plan.branches.add(path)
+            layer = self.network.layers.get(path)
+            if layer and change.rank and "pointwise" not in plan.states_of(layer):
+                plan.make(layer, LowRank(change.rank, change.split))
+            if layer and change.removed:
+                DroppedBranch.drop(plan, path)
             for name, kept in change.keep.items():
-                for dim, units in self.network.axes(
-                    self.network.tape.held[f"{path}.{name}".lstrip(".")]
-                ).items():
+                held = self.network.tape.held[f"{path}.{name}".lstrip(".")]
+                for dim, units in self.network.axes(held).items():
                     if kept[dim]:
                         plan.keep[np.delete(units, indices(spans(kept[dim])))] = False
         return plan
@@ -166,17 +158,13 @@ class Supernet(Original):
                 changes[path] = Change(sizes={"widths": widths, "channels": channels})
         return self.wiring.checked(Genotype(states, self.wiring.shares(), changes=changes))
 
-    def built(
-        self, plan: Plan, genotype: Genotype, fits: Fits, *, working: bool = False
-    ) -> nn.Module:
+    def built(self, plan: Plan, genotype: Genotype, fits: Fits, working: bool = False) -> nn.Module:
         fitted = with_fits(self.network.model if working else self.start, plan, fits)
-        device = next(fitted.parameters()).device
-        supernet = (
-            working_copy(self.wiring.module, device) if working else copied(self.wiring.module)
-        )
+        device, whole = next(fitted.parameters()).device, self.wiring.module
+        supernet = working_copy(whole, device) if working else copied(whole)
         with torch.no_grad():
-            for junction in supernet.modules():
-                if isinstance(junction, Junction) and junction.alpha is not None:
+            for junction in _junctions_of(supernet).values():
+                if junction.alpha is not None:
                     junction.alpha.zero_()
         supernet.load_state_dict(fitted.state_dict(), strict=False)
         return extract(supernet, genotype, fill=bool(fits))
@@ -185,9 +173,8 @@ class Supernet(Original):
         return {f"{name}.layer" for name in self.wiring.junctions}
 
     def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
-        return _without_gates(model)
+        return dict.fromkeys(_junctions_of(model), Change(folded="layer"))
 
 
-def _without_gates(model: nn.Module) -> dict[str, Change]:
-    junctions = [path for path, own in model.named_modules() if isinstance(own, Junction)]
-    return dict.fromkeys(junctions, Change(folded="layer"))
+def _junctions_of(model: nn.Module) -> dict[str, Junction]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, Junction)}

@@ -1,6 +1,7 @@
 """Checks a shrunk network against the masked original, and finds the moves at fault if not."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 
 from densenas.errors import first_line
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.network import Family
-from densenas.graph.running import call, devices_of, mode, quiet_trial, seeded
+from densenas.graph.network import DependencyGroup
+from densenas.graph.running import call, devices_of, mode, quiet_trial, resized, seeded
 from densenas.graph.tape import buffers_restored, results_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
@@ -19,8 +20,9 @@ from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 
 TOLERANCE = 2e-3
-Suspect = Family | str
-"""A family that was narrowed, or a layer that was given another form."""
+"""Relative. It passes float32 sums in another order, and no missing channel."""
+Suspect = DependencyGroup | str
+"""A group that was narrowed, or a layer that was given another form."""
 
 
 class Mismatch(Exception):
@@ -33,7 +35,7 @@ class Checker:
         self.original, self.barred = original, dict[Suspect, str]()
         """What was found to break the model, and how."""
         one = calibration.few(1)
-        others = (own for own in _resized(one) if calibration.runs(own))
+        others = (other for other in _resized(one) if calibration.runs(other))
         self._trials = [original.inputs, next(others, one)]
 
     def passed(self, plan: Plan) -> tuple[Genotype, nn.Module] | None:
@@ -68,20 +70,12 @@ def _resized(inputs: Any) -> Iterator[Any]:
     first = max(tensors(inputs).values(), key=Tensor.numel)
     for dim in [first.ndim - 1, 1] if first.ndim > 2 else [1] * (first.ndim == 2):
         size = first.shape[dim]
-        for new in (size - 1, size + size // 2, 2 * size):
-            index = torch.arange(new) % size
+        for new in (new for new in (size - 1, size + size // 2, 2 * size) if new > 1):
+            yield map_tensors(partial(_stretched, dim, size, new), inputs)
 
-            def stretched(
-                x: Tensor, dim: int = dim, size: int = size, index: Tensor = index
-            ) -> Tensor:
-                return (
-                    x.index_select(dim, index.to(x.device))
-                    if x.shape[dim : dim + 1] == (size,)
-                    else x
-                )
 
-            if new > 1:
-                yield map_tensors(stretched, inputs)
+def _stretched(dim: int, old: int, new: int, x: Tensor) -> Tensor:
+    return resized(x, {dim: new}) if x.shape[dim : dim + 1] == (old,) else x
 
 
 @torch.no_grad()
@@ -96,10 +90,8 @@ def _check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
                 found = outputs_of(call(small, map_tensors(Tensor.clone, inputs)))
             for path, wanted in expected.items():
                 ours, theirs = (x.nan_to_num(0, 0, 0).double() for x in (found[path], wanted))
-                if (
-                    ours.shape != theirs.shape
-                    or (ours - theirs).norm() > TOLERANCE * theirs.norm() + 1e-12
-                ):
+                most = TOLERANCE * theirs.norm() + 1e-12
+                if ours.shape != theirs.shape or (ours - theirs).norm() > most:
                     raise Mismatch("the model computes something else")
     for tape in network.tapes[1:]:
         with buffers_restored(small), mode(small, training=True), seeded(0, *devices_of(small)):
@@ -110,10 +102,7 @@ def _check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
 
 def _faults(plan: Plan, problem: Callable[[Plan], str | None]) -> dict[Suspect, str]:
     """The moves of `plan` that cause a `problem`, found by halving."""
-    narrowed = [own for own in plan.network.families if not plan.keep[own.units].all()]
-    reformed = [
-        name for name in plan.network.layers if name in {*plan.states, *plan.ranks, *plan.branches}
-    ]
+    narrowed = [g for g in plan.network.dependency_groups if not plan.keep[g.units].all()]
 
     def search(suspects: list[Suspect]) -> dict[Suspect, str]:
         if (reason := problem(_only(plan, suspects))) is None:
@@ -122,15 +111,13 @@ def _faults(plan: Plan, problem: Callable[[Plan], str | None]) -> dict[Suspect, 
         found = search(suspects[:half]) | search(suspects[half:]) if half else {}
         return found or dict.fromkeys(suspects, reason)
 
-    return search([*narrowed, *reformed])
+    return search([*narrowed, *filter(plan.forms.__contains__, plan.network.layers)])
 
 
 def _only(plan: Plan, suspects: list[Suspect]) -> Plan:
     part = Plan.dense(plan.network)
     for suspect in suspects:
-        if isinstance(suspect, Family):
+        if isinstance(suspect, DependencyGroup):
             part.keep[suspect.units] = plan.keep[suspect.units]
-    part.states = {name: own for name, own in plan.states.items() if name in suspects}
-    part.ranks = {name: own for name, own in plan.ranks.items() if name in suspects}
-    part.branches = {name for name in plan.branches if name in suspects}
+    part.forms = {name: form for name, form in plan.forms.items() if name in suspects}
     return part

@@ -5,7 +5,8 @@ from scipy.linalg.blas import ssyrk
 from torch import Tensor
 
 DAMPING, SCARCITY = 0.003, 0.3
-"""Each feature is damped by its variance times DAMPING + SCARCITY × features / rows."""
+"""Each feature is damped by its variance times DAMPING + SCARCITY × features / rows.
+Less follows the samples more closely, and the rest of the data less."""
 
 BATCHED_ROWS, MOST_ROWS = 256, 2048
 """A product over fewer rows is bound by memory, and a copy of more would leave the cache."""
@@ -14,7 +15,7 @@ SYMMETRIC_FROM = 256
 """From this many features, BLAS's symmetric product is twice as quick on a CPU as torch's."""
 
 
-def rough(matrix: Tensor) -> Tensor:
+def lowered(matrix: Tensor) -> Tensor:
     """In the precision in which products are quickest, for those whose rounding averages out."""
     is_quicker = torch.cpu._is_avx512_bf16_supported() and matrix.is_cpu
     return matrix.bfloat16() if is_quicker else matrix
@@ -32,8 +33,8 @@ class Gram:
         if not rows.is_cpu or rows.shape[2] < SYMMETRIC_FROM:
             self._sum.baddbmm_(rows.mT, rows)
             return
-        for own, total in zip(rows.contiguous().numpy(), self._sum.numpy(), strict=True):
-            ssyrk(1.0, own.T, 1.0, total.T, overwrite_c=True)  # the lower triangle
+        for group, total in zip(rows.contiguous().numpy(), self._sum.numpy(), strict=True):
+            ssyrk(1.0, group.T, 1.0, total.T, overwrite_c=True)  # the lower triangle
 
     def result(self) -> Tensor:
         """Call it once."""
@@ -57,7 +58,7 @@ class Moments:
 
     def add(self, rows: Tensor, weights: Tensor) -> None:
         self._waiting.append((rows, weights))
-        if sum(len(own) for _, own in self._waiting) >= BATCHED_ROWS:
+        if sum(len(weights) for _, weights in self._waiting) >= BATCHED_ROWS:
             self._multiply()
 
     def result(self) -> tuple[Tensor, Tensor]:
@@ -71,9 +72,8 @@ class Moments:
         varying = variances.where(variances > 1e-12 * variances.amax(1, keepdim=True), torch.nan)
         floor = 1e-2 * varying.nanquantile(0.25, 1, keepdim=True).nan_to_num()
         share = DAMPING + SCARCITY * variances.shape[1] / rows
-        variances += (
-            share * (variances.clamp_min(0) + floor) + 1e-9 * (shift + mean)[:, 0].square() + 1e-20
-        )
+        rounding = 1e-9 * (shift + mean)[:, 0].square()
+        variances += share * (variances.clamp_min(0) + floor) + rounding + 1e-20
         return shift + mean, covariance
 
     def _multiply(self) -> None:
@@ -87,9 +87,8 @@ class Moments:
         if not self._sums:  # sums near zero keep their digits
             shift = rows[:, :MOST_ROWS].float().mean(1, keepdim=True) * self.centred
             self._sums = [shift, torch.zeros_like(shift)]
-        for some, roots in zip(
-            rows.split(MOST_ROWS, 1), weight.sqrt().split(MOST_ROWS), strict=True
-        ):
+        roots_by_part = weight.sqrt().split(MOST_ROWS)
+        for some, roots in zip(rows.split(MOST_ROWS, 1), roots_by_part, strict=True):
             scaled = (some - self._sums[0]).mul_(roots[:, None])
             self._sums[1] += (roots @ scaled)[:, None] * self.centred
             self._products.add(scaled)

@@ -25,6 +25,7 @@ ROW_BYTES = 2**29
 """For the features of the layer that is being repaired."""
 
 FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
+"""More rows fit a layer better, in proportionally more time."""
 WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
 JUNCTION_BLOCK, BLOCK_PER_OUTPUT = 1152, 128
 """A junction's block has at most the first, or the second for each output if that is more.
@@ -52,16 +53,15 @@ class Sample:
         rows = channel_rows(reading.unpooled, layer.pooled[1])
         means = channel_rows(reading.x, layer.dim)
         means = means[self.positions // (len(rows) // len(means))]
-        rows = means.lerp(rows[self.positions], WITHIN_POOL).float()
-        return rows.view(len(rows), layer.groups, -1).transpose(0, 1)
+        return layer.by_group(means.lerp(rows[self.positions], WITHIN_POOL).float())
 
     def shortcut(self, reading: Reading) -> Tensor | float:
         """The other side of the layer's sum, in the units of the layer's output."""
-        sequel, other = reading.layer.sequel, reading.shortcut
-        if sequel is None or other is None or other.shape != self.shape or reading.layer.pooled:
+        epilogue, other = reading.layer.epilogue, reading.shortcut
+        if epilogue is None or other is None or other.shape != self.shape or reading.layer.pooled:
             return 0.0
         rows = channel_rows(other, reading.layer.dim).index_select(0, self.positions)
-        return rows.float() * inverse_slope(sequel.slope)
+        return rows.float() * inverse_slope(epilogue.slope)
 
 
 def inverse_slope(slope: Tensor) -> Tensor:
@@ -85,9 +85,8 @@ def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
     for _ in range(2):
         chances = (chances * (count / chances.clamp_max(1).sum())).clamp_max(1e6)
     chances = chances.clamp_max(1)
-    hits = (
-        chances.cumsum(0, dtype=torch.float64 if chances.is_cpu else None) + torch.rand(()).item()
-    ).floor()
+    hits = chances.cumsum(0, dtype=torch.float64 if chances.is_cpu else None)
+    hits = (hits + torch.rand(()).item()).floor()
     positions = hits.diff(prepend=hits.new_zeros(1)).nonzero()[:, 0]
     return Sample(positions, (importance / chances)[positions], gradient.shape)
 
@@ -117,10 +116,8 @@ class Quotas:
         # A chunk that has started stays, so each layer allows for those behind it.
         held = np.maximum.accumulate(_held_bytes(network.tape)[::-1])[::-1]
         sizes = np.cumsum(scales)
-        self.chunks = {
-            own: max(1, int((sizes * held[own.calls[0].index] <= PAUSED_BYTES).sum()))
-            for own in layers
-        }
+        fitting = (int((sizes * held[one.calls[0].index] <= PAUSED_BYTES).sum()) for one in layers)
+        self.chunks = {layer: max(1, n) for layer, n in zip(layers, fitting, strict=True)}
         wanted = {}
         for layer in layers:
             features = layer.taps * len(layer.inputs)
@@ -131,8 +128,8 @@ class Quotas:
         stored = 2 * sum(rows * len(layer.outputs) for layer, rows in wanted.items())
         share = min(1, TARGET_BYTES / max(stored, 1))
         self._rates = {
-            own: share * rows / sizes[self.chunks[own] - 1] / len(own.calls)
-            for own, rows in wanted.items()
+            layer: share * rows / sizes[self.chunks[layer] - 1] / len(layer.calls)
+            for layer, rows in wanted.items()
         }
         self._scales, self.block = scales, WIDEST_BLOCK
         """The most features that share one covariance."""
@@ -156,7 +153,7 @@ class Quotas:
         count = min(math.ceil(features.sum() / self._block_of(layer)), len(channels))
         parts = np.array_split(channels, count) if count else []
         device = layer.weight.constant.device  # type: ignore[union-attr]
-        return [torch.tensor(numbers[:, own][features[:, own]], device=device) for own in parts]
+        return [torch.tensor(numbers[:, part][features[:, part]], device=device) for part in parts]
 
 
 def _widest_block(layer: Layer) -> float:

@@ -1,10 +1,14 @@
-"""One pass forward and back over the samples, for all that choosing and repair need."""
+"""One pass forward and back gives each layer's Kronecker factors (Martens and Grosse, 2015).
+
+A is the (features × features) covariance of its unfolded input, and G the (outputs × outputs)
+second moment of the gradient at its output. The loss's curvature is taken to be their product.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +17,21 @@ from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
 from densenas.graph.running import seeded
 from densenas.shrinking.apply.masks import Masked, Reading, kept_matrix
-from densenas.shrinking.calibration.moments import Moments, cholesky, gram, rough
+from densenas.shrinking.calibration.moments import Moments, cholesky, gram, lowered
 from densenas.shrinking.calibration.positions import Quotas, Sample, drawn
 from densenas.shrinking.fidelity import Yardstick, outputs_of
 from densenas.shrinking.search.plan import Plan
 
+Chunk = Callable[[], Any]
+OnStep = Callable[[int, int], None]
+
 CURVATURE_DAMPING = 0.05
+"""As a share of G's mean diagonal: outputs that the samples never needed still count a little."""
 WIDEST_CURVATURE = 4096
 """A layer with more outputs gets only the diagonal of its curvature."""
 
 
-class Target:
+class SampledOutput:
     """What the original wrote at some positions, with its shortcut. Held in half precision."""
 
     def __init__(self, sample: Sample, values: Tensor) -> None:
@@ -35,14 +43,20 @@ class Target:
         return self._values.float() * self._scale
 
 
-Targets = dict[tuple[Layer, int, int], Target]
-"""By layer, use and chunk."""
+class LayerSamples(NamedTuple):
+    """What the layers are measured on, and later fitted to."""
+
+    chunks: Sequence[Chunk]
+    quotas: Quotas
+    targets: dict[tuple[Layer, int, int], SampledOutput]
+    """By layer, use and chunk."""
 
 
 @dataclass(frozen=True)
 class Statistics:
     """An error E of the layer's matrix adds tr(G·E·A·Eᵀ) to the loss."""
 
+    layer: Layer
     matrix: Tensor
     blocks: list[tuple[Tensor, Tensor, Tensor]]
     """A, the covariance of the features, as blocks along its diagonal: indices, mean, matrix."""
@@ -55,32 +69,27 @@ class Statistics:
 
 
 def measure(
-    dense: Plan,
-    chunks: Sequence[Callable[[], Any]],
-    quotas: Quotas,
-    yardstick: Yardstick,
-    targets: Targets,
-    progress: Callable[[int, int], None],
+    dense: Plan, samples: LayerSamples, yardstick: Yardstick, progress: OnStep
 ) -> dict[Layer, Statistics]:
-    """Measures the original, whose plan is `dense`, and fills `targets`."""
-    tallies = {layer: _Tally(dense, layer, quotas, targets) for layer in dense.live_layers()}
+    """Measures the original, whose plan is `dense`, and fills in the targets."""
+    tallies = {layer: _Tally(dense, layer, samples) for layer in dense.live_layers()}
     guard: Callable[[], Any] = nullcontext
-    for number, chunk in enumerate(chunks):
+    for number, chunk in enumerate(samples.chunks):
         try:
             with guard():
-                _there_and_back(_Probed(dense, tallies, number), chunk(), yardstick)
+                _backpropagate(_Probed(dense, tallies, number), chunk(), yardstick)
         except RuntimeError as error:
             if "inplace" not in str(error) or guard is not nullcontext:
                 raise
             # Code that is meant only for inference overwrites what the backward pass needs.
             guard = torch.autograd.graph.allow_mutation_on_saved_tensors
             with guard():
-                _there_and_back(_Probed(dense, tallies, number), chunk(), yardstick)
-        progress(number + 1, len(chunks))
+                _backpropagate(_Probed(dense, tallies, number), chunk(), yardstick)
+        progress(number + 1, len(samples.chunks))
     return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
 
 
-def _there_and_back(run: "_Probed", inputs: Any, yardstick: Yardstick) -> None:
+def _backpropagate(run: "_Probed", inputs: Any, yardstick: Yardstick) -> None:
     with torch.enable_grad(), seeded(run.chunk):  # as in repair, for a model that samples
         outputs = outputs_of(run.run(inputs))
     reached = {path: x for path, x in outputs.items() if x.requires_grad}
@@ -94,10 +103,10 @@ def _there_and_back(run: "_Probed", inputs: Any, yardstick: Yardstick) -> None:
 
 
 class _Tally:
-    def __init__(self, plan: Plan, layer: Layer, quotas: Quotas, targets: Targets) -> None:
-        self.layer, self.quotas, self.targets = layer, quotas, targets
+    def __init__(self, plan: Plan, layer: Layer, samples: LayerSamples) -> None:
+        self.layer, self.quotas, self.targets = layer, samples.quotas, samples.targets
         self.matrix = kept_matrix(plan, layer).float()
-        self.indices = quotas.blocks(layer, plan.features(layer))
+        self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self.curvature: Any = 0
         self.is_seen = False
@@ -115,8 +124,9 @@ class _Tally:
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
-        written = (rough(rows) @ rough(self.matrix).mT).float().transpose(0, 1).flatten(1)
-        self.targets[layer, reading.use, chunk] = Target(sample, written + sample.shortcut(reading))
+        written = (lowered(rows) @ lowered(self.matrix).mT).float().transpose(0, 1).flatten(1)
+        target = SampledOutput(sample, written + sample.shortcut(reading))
+        self.targets[layer, reading.use, chunk] = target
 
     def _add_curvature(self, gradient: Tensor) -> None:
         rows = channel_rows(gradient, self.layer.dim).float()
@@ -125,26 +135,24 @@ class _Tally:
         if len(rows) > 2 * count and energies.any():  # the same sum, from the rows that make it
             marks = (torch.arange(count, device=rows.device) + 0.5) * (energies.sum() / count)
             picked = torch.searchsorted(energies.cumsum(0), marks).clamp_max(len(rows) - 1)
-            rows = (
-                rows[picked]
-                * (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()[:, None]
-            )
-        rows = rows.view(len(rows), self.layer.groups, -1).transpose(0, 1)
+            scales = (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()
+            rows = rows[picked] * scales[:, None]
+        rows = self.layer.by_group(rows)
         self.curvature += rows.square().sum(1) if rows.shape[2] > WIDEST_CURVATURE else gram(rows)
 
     def result(self) -> Statistics:
-        blocks = [(at, *own.result()) for at, own in zip(self.indices, self.moments, strict=True)]
+        blocks = [(at, *one.result()) for at, one in zip(self.indices, self.moments, strict=True)]
         curvature = self.curvature
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
         diagonal += CURVATURE_DAMPING * diagonal.mean() + 1e-20
         root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
-        return Statistics(self.matrix, blocks, root)
+        return Statistics(self.layer, self.matrix, blocks, root)
 
 
 class _Probed(Masked):
     """Hands each layer's input, and later the gradient at its output, to the layer's tally."""
 
-    is_rough = True
+    is_lowered = True
 
     def __init__(self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int) -> None:
         super().__init__(plan, {})
@@ -163,11 +171,8 @@ class _Probed(Masked):
             output = output + self.probe
         shortcut = None if reading.shortcut is None else reading.shortcut.detach().clone()
         key = reading.layer, reading.use
-        self.waiting[key] = (
-            replace(reading, shortcut=shortcut),
-            output.shape,
-            output.detach()[0].norm(),
-        )
+        size = output.detach()[0].norm()
+        self.waiting[key] = replace(reading, shortcut=shortcut), output.shape, size
         if output.requires_grad:
             output.register_hook(partial(self._arrived, key))
         return output

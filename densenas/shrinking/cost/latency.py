@@ -7,14 +7,16 @@ import numpy as np
 from scipy.optimize import nnls
 
 from densenas.deploy.latency import Stopwatch
-from densenas.deploy.layer_timing import Probe, probe_seconds
+from densenas.deploy.runtimes.base import Probe
 from densenas.graph.layer import Layer
+from densenas.graph.running import placed_like
 from densenas.graph.tape import record
 from densenas.shrinking.apply.original import Original
-from densenas.shrinking.cost.prices import Bilinear, Part, Prices, parts_of, time_prices
+from densenas.shrinking.cost.prices import Bilinear, Kernel, Prices, kernels_of, time_prices
 from densenas.shrinking.search.plan import Plan
 
 BLOCK = 16
+"""Narrower probes are multiples of this, as the widths of a result will be."""
 
 
 def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -> Prices:
@@ -24,45 +26,40 @@ def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -
     concatenations, norms and changes of layout, by the number of values that they write.
     """
     network = original.network
-    tape = record(network.model, watch.inputs, training=False)
-    shapes = {
-        op.place: op.activations[0].shape
-        for op in tape.ops
-        if op.place.ordinal == 0 and op.activations
-    }
+    tape = record(network.model, placed_like(network.model, watch.inputs), training=False)
+    applied = (op for op in tape.ops if op.place.ordinal == 0 and op.activations)
+    shapes = {op.place: op.activations[0].shape for op in applied}
     probes = {
         (layer, part): list(_probes(layer, part, shapes[layer.calls[0].place]))
         for layer in network.layers.values()
         if layer.calls[0].place in shapes
-        for part in parts_of(layer).values()
+        for part in kernels_of(layer).values()
     }
-    seconds = probe_seconds(
-        {probe for own in probes.values() for probe in own}, watch.runtime, watch.device
-    )
+    seconds = watch.target.layer_seconds({probe for some in probes.values() for probe in some})
     kernels = {
-        key: _interpolated(own, [seconds[probe] * len(key[0].calls) for probe in own])
-        for key, own in probes.items()
+        key: _interpolated(some, [seconds[probe] * len(key[0].calls) for probe in some])
+        for key, some in probes.items()
     }
 
-    def priced(per_value: float, per_multi_add: float, share: float = 1.0) -> Prices:
-        def kernel(layer: Layer, part: Part) -> Bilinear:
+    def priced(per_value: float, per_mac: float, share: float = 1.0) -> Prices:
+        def kernel(layer: Layer, part: Kernel) -> Bilinear:
             return Bilinear(*(share * term for term in kernels.get((layer, part), Bilinear())))
 
         # A slice is copied, and then joined with the others.
-        return time_prices(network, kernel, per_value, 2 * per_value, per_multi_add)
+        return time_prices(network, kernel, per_value, 2 * per_value, per_mac)
 
     dense = Plan.dense(network)
     in_layers = priced(0, 0).total(dense)
     # A layer alone may be slower than among the others, where nothing else is left to explain.
     share = min(1.0, 0.9 * dense_seconds / in_layers) if in_layers else 1.0
-    per_multi_add = share * in_layers / max(original.multi_adds, 1)
-    rest = max(dense_seconds - priced(0, per_multi_add, share).total(dense), 0.02 * dense_seconds)
-    prices = priced(rest / max(priced(1, 0, 0).total(dense), 1), per_multi_add, share)
+    per_mac = share * in_layers / max(original.multi_adds, 1)
+    rest = max(dense_seconds - priced(0, per_mac, share).total(dense), 0.02 * dense_seconds)
+    prices = priced(rest / max(priced(1, 0, 0).total(dense), 1), per_mac, share)
     prices.fixed = dense_seconds - prices.total(dense)
     return prices
 
 
-def _probes(layer: Layer, part: Part, shape: tuple[int, ...]) -> Iterator[Probe]:
+def _probes(layer: Layer, part: Kernel, shape: tuple[int, ...]) -> Iterator[Probe]:
     """The corners of a rectangle of inputs and outputs. A grouped layer has only its own size."""
 
     def widths(width: int) -> list[int]:
@@ -70,18 +67,11 @@ def _probes(layer: Layer, part: Part, shape: tuple[int, ...]) -> Iterator[Probe]
         return [width, half] if half and layer.groups == 1 else [width]
 
     sides = tuple(math.ceil(n / stride) for n, stride in zip(shape[2:], part.behind, strict=False))
+    rows = shape[0] if layer.is_convolution else math.prod(shape[:-1])
+    is_transposed = layer.is_transposed and layer.is_convolution
     for inputs in widths(len(layer.inputs)):
         for outputs in widths(len(layer.outputs)):
-            yield Probe(
-                rows=shape[0] if layer.is_convolution else math.prod(shape[:-1]),
-                sides=sides,
-                inputs=inputs,
-                outputs=outputs,
-                groups=layer.groups,
-                kernel=part.kernel,
-                strides=part.strides,
-                is_transposed=layer.is_transposed and layer.is_convolution,
-            )
+            yield Probe(rows, sides, inputs, outputs, layer.groups, *part[:2], is_transposed)
 
 
 def _interpolated(probes: list[Probe], seconds: list[float]) -> Bilinear:

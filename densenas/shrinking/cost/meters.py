@@ -12,7 +12,7 @@ from densenas.shrinking.apply.original import Original
 from densenas.shrinking.budget import Budget
 from densenas.shrinking.cost.latency import latency_prices
 from densenas.shrinking.cost.overhead import Overhead
-from densenas.shrinking.cost.prices import Prices, multi_add_prices, parameter_prices
+from densenas.shrinking.cost.prices import Prices, mac_prices, parameter_prices
 from densenas.shrinking.search.plan import Plan
 
 
@@ -45,18 +45,18 @@ class Meter(ABC):
 
 
 class Count(Meter):
-    """Parameters, or multiply-adds for `example`."""
+    """Parameters, or MACs for `example`."""
 
     slack = 0.0
 
     def __init__(
         self, original: Original, example: Any, scale: float, measure: Measure, dense: int
     ) -> None:
-        """`example` takes `scale` times the multiply-adds of the tape."""
+        """`example` takes `scale` times the MACs of the tape."""
         self._example, self._measure, self.dense = example, measure, dense
         network = original.network
         self.overhead = Overhead(network, scale or 1)
-        self.prices = (parameter_prices if measure == "params" else multi_add_prices)(network)
+        self.prices = (parameter_prices if measure == "params" else mac_prices)(network)
         if measure == "multi_adds":
             self.prices.fixed = original.multi_adds - self.prices.total(Plan.dense(network))
             self.prices.scale = scale

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from torch import nn
 
 from densenas.graph.layer import Layer
 from densenas.graph.network import Network
 from densenas.graph.tape import Op, Value
-from densenas.shrinking.search.plan import Bottleneck, Plan
+from densenas.shrinking.search.move import MOVES, Move
+from densenas.shrinking.search.plan import Form, Plan
 
+Terms = Iterable[tuple[float, Value]]
 _FREE = {"view", "permute", "transpose", "expand", "unsqueeze", "squeeze", "flatten", "unbind"}
 
 
@@ -37,13 +38,16 @@ class LayerShape(NamedTuple):
     pointwise: int
     cut: int
     outputs: int
-    rank: Bottleneck | None
+    form: Form
+
+    def but(self, move: Move) -> "LayerShape":
+        return self._replace(form=self.form.but(move))
 
 
 @dataclass(frozen=True)
 class LayerPrice:
-    parts: Mapping[str, Bilinear]
-    """By the names of `parts_of`."""
+    kernels: Mapping[str, Bilinear]
+    """By the names of `kernels_of`."""
     carrying: float = 0.0
     """For each channel that passes the concatenation and the steps that only this layer reads."""
     slicing: float = 0.0
@@ -56,52 +60,37 @@ class LayerPrice:
         return self.of_weights(shape) + each * (shape.full + shape.pointwise)
 
     def of_weights(self, shape: LayerShape) -> float:
-        full, pointwise, _, outputs, bottleneck = shape
-        if bottleneck is None:
-            total = self.parts["whole"](full, outputs)
-            return total + self.parts["centre"](pointwise, outputs) if pointwise else total
-        first, second = ("front", "side") if bottleneck.split else ("whole", "point")
-        return self.parts[first](full, bottleneck.rank) + self.parts[second](
-            bottleneck.rank, outputs
-        )
+        total = self.kernels["whole"](shape.full, shape.outputs)
+        for move in shape.form:
+            total = move.price(self.kernels, shape, total)
+        return total
 
 
-class Part(NamedTuple):
+class Kernel(NamedTuple):
     """A convolution that a layer may become, or become in part."""
 
-    kernel: tuple[int, ...]
+    size: tuple[int, ...]
     strides: tuple[int, ...]
     behind: tuple[int, ...]
     """The strides of what comes before it."""
     positions: int
-    """How many multiply-adds each of its weights takes part in, on the tape."""
+    """How many MACs each of its weights takes part in, on the tape."""
 
     @property
     def taps(self) -> int:
-        return math.prod(self.kernel)
+        return math.prod(self.size)
 
 
-def parts_of(layer: Layer) -> dict[str, Part]:
-    """The layer, its centre tap, the 1×1 behind a bottleneck, and the halves of a split one."""
-    ones, kernel = (1,) * len(layer.kernel), layer.kernel
-    strides = tuple(stride for stride, _, _ in layer.geometry()) if kernel else ()
-    parts = {"whole": Part(kernel, strides, ones, layer.positions)}
-    if layer.has_pointwise:
-        parts["centre"] = Part(ones, strides, ones, layer.rows)
-    if layer.is_replaceable:
-        parts["point"] = Part(ones, ones, strides, layer.rows)
-    if layer.may_split:
-        ends = [(op.activations[0].shape[-1], op.outputs[0].shape) for op in layer.calls]
-        rows = sum(last * math.prod(output[:-1]) for last, output in ends) // len(layer.outputs)
-        parts["front"] = Part((*kernel[:-1], 1), (*strides[:-1], 1), ones, rows)
-        parts["side"] = Part(
-            (*ones[1:], kernel[-1]), (*ones[1:], strides[-1]), parts["front"].strides, layer.rows
-        )
-    return parts
+def kernels_of(layer: Layer) -> dict[str, Kernel]:
+    """The `whole` layer, and those of every move."""
+    strides = tuple(stride for stride, _, _ in layer.geometry()) if layer.kernel else ()
+    whole = Kernel(layer.kernel, strides, (1,) * len(strides), layer.positions)
+    others = (move.kernels(layer, whole) for move in MOVES.values())
+    return {"whole": whole} | {name: one for some in others for name, one in some.items()}
 
 
-def _by_part(layer: Layer, price: Callable[[Part], Bilinear]) -> dict[str, Bilinear]:
-    return {name: price(part) for name, part in parts_of(layer).items()}
+def _by_kernel(layer: Layer, price: Callable[[Kernel], Bilinear]) -> dict[str, Bilinear]:
+    return {name: price(part) for name, part in kernels_of(layer).items()}
 
 
 def shape_of(plan: Plan, layer: Layer) -> LayerShape:
@@ -109,9 +98,7 @@ def shape_of(plan: Plan, layer: Layer) -> LayerShape:
     counts = {"full": 0, "pointwise": 0, "cut": 0}
     for source, state in zip(layer.sources, plan.states_of(layer), strict=True):
         counts[state] += int(np.count_nonzero(kept[source.span]))
-    return LayerShape(
-        counts["full"], counts["pointwise"], counts["cut"], outputs, plan.ranks.get(layer.name)
-    )
+    return LayerShape(counts["full"], counts["pointwise"], counts["cut"], outputs, plan.form(layer))
 
 
 class Prices:
@@ -120,34 +107,28 @@ class Prices:
     A term is an amount and a value, and shrinks in proportion to the size of that value.
     """
 
-    def __init__(
-        self, network: Network, layers: dict[str, LayerPrice], terms: Iterable[tuple[float, Value]]
-    ) -> None:
+    def __init__(self, network: Network, layers: dict[str, LayerPrice], terms: Terms) -> None:
         self.network, self.layers, self.fixed = network, layers, 0.0
         self.scale = 1.0
         """Turns a total into the units in which the network is measured."""
         amounts, owners, axes = list[float](), list[int](), list[np.ndarray]()
         for amount, value in terms:
-            own = network.axes(value).values()
-            owners += [len(amounts)] * len(own)
+            shrinking = network.axes(value).values()
+            owners += [len(amounts)] * len(shrinking)
             amounts.append(amount)
-            axes += own
+            axes += shrinking
         self._amounts, self._owners = np.array(amounts, float), np.array(owners, int)
         lengths = np.array([len(axis) for axis in axes], np.int64)
         rows, units = np.arange(len(axes)).repeat(lengths), np.concatenate([np.arange(0), *axes])
-        self._shares = csr_array(
-            (1 / lengths[rows], (rows, units)), (len(axes), network.unit_count)
-        )
-
-    def of_layer(self, plan: Plan, layer: Layer) -> float:
-        return self.layers[layer.name](shape_of(plan, layer))
+        shape = len(axes), network.unit_count
+        self._shares = csr_array((1 / lengths[rows], (rows, units)), shape)
 
     def total(self, plan: Plan) -> float:
         # A layer that nothing reads is removed, if it can be.
         readers = plan.readers()
         layers = self.network.layers.items()
-        running = [own for name, own in layers if name in readers or not own.is_replaceable]
-        layer_costs = sum(self.of_layer(plan, layer) for layer in running)
+        running = [layer for name, layer in layers if name in readers or not layer.is_replaceable]
+        layer_costs = sum(self.layers[layer.name](shape_of(plan, layer)) for layer in running)
         return self.fixed + layer_costs + float(self._terms(plan)[0].sum())
 
     def unit_savings(self, plan: Plan, shapes: dict[Layer, LayerShape]) -> np.ndarray:
@@ -157,9 +138,8 @@ class Prices:
         for layer, shape in shapes.items():
             price = self.layers[layer.name]
             now = price(shape)
-            np.add.at(
-                savings, layer.outputs, price(shape._replace(outputs=shape.outputs + 1)) - now
-            )
+            wider = shape._replace(outputs=shape.outputs + 1)
+            np.add.at(savings, layer.outputs, price(wider) - now)
             for state in ("full", "pointwise"):
                 if count := getattr(shape, state):
                     slope = price(shape._replace(**{state: count + 1})) - now
@@ -175,64 +155,54 @@ class Prices:
 
 def parameter_prices(network: Network) -> Prices:
     held, layers = network.tape.held, {}
-    sizes = {
-        name: math.prod(value.shape)
-        for name, value in held.items()
-        if isinstance(value.constant, nn.Parameter)
-    }
+    sizes = {name: parameter.numel() for name, parameter in network.model.named_parameters()}
     for name, layer in network.layers.items():
         del sizes[str(layer.weight.name)]
-        carried = sum(sizes.pop(own, 0) for own in (layer.join.tensors if layer.join else ()))
-        parts = _by_part(layer, lambda part: Bilinear(per_pair=part.taps))
+        carried = sum(sizes.pop(path, 0) for path in (layer.join.tensors if layer.join else ()))
+        parts = _by_kernel(layer, lambda part: Bilinear(per_pair=part.taps))
         layers[name] = LayerPrice(parts, carried / len(layer.inputs))
     return Prices(network, layers, [(size, held[name]) for name, size in sizes.items()])
 
 
-def multi_add_prices(network: Network) -> Prices:
+def mac_prices(network: Network) -> Prices:
     """For the input of the tape."""
-    layers = {
-        name: LayerPrice(_by_part(own, lambda part: Bilinear(per_pair=part.taps * part.positions)))
-        for name, own in network.layers.items()
-    }
+    layers = {}
+    for name, layer in network.layers.items():
+        kernels = _by_kernel(layer, lambda part: Bilinear(per_pair=part.taps * part.positions))
+        layers[name] = LayerPrice(kernels)
     return Prices(network, layers, _products(network))
 
 
 def time_prices(
     network: Network,
-    kernel: Callable[[Layer, Part], Bilinear],
+    kernel: Callable[[Layer, Kernel], Bilinear],
     per_value: float,
     per_copy: float,
-    per_multi_add: float,
+    per_mac: float,
 ) -> Prices:
     """`kernel` gives the time of each part of a layer.
 
     The rates are for a value that another operation writes, one that is sliced out for a layer,
-    and a multiply-add between two activations.
+    and a MAC between two activations.
     """
     layers, others = {}, dict.fromkeys(moving_ops(network))
     for name, layer in network.layers.items():
         carried = [layer.join.op, *layer.join.steps] if layer.join else []
         values = sum(math.prod(op.outputs[0].shape) for op in carried if others.pop(op, 0) is None)
         layers[name] = LayerPrice(
-            _by_part(layer, partial(kernel, layer)),
+            _by_kernel(layer, partial(kernel, layer)),
             per_value * values / len(layer.inputs),
             per_copy * math.prod(layer.calls[0].activations[0].shape) / len(layer.inputs),
             drops_cuts=layer.join is not None,
         )
     terms = [(per_value * math.prod(v.shape), v) for op in others for v in op.outputs]
-    return Prices(network, layers, terms + [(per_multi_add * n, v) for n, v in _products(network)])
+    return Prices(network, layers, terms + [(per_mac * n, v) for n, v in _products(network)])
 
 
 def moving_ops(network: Network) -> Iterator[Op]:
     """The operations outside the layers that write activations."""
-    for op in network.tape.ops:
-        if (
-            op.activations
-            and op.outputs
-            and op not in network.channels.inputs
-            and op.name not in _FREE
-        ):
-            yield op
+    ops = (op for op in network.tape.ops if op.activations and op.outputs)
+    return (op for op in ops if op not in network.channels.inputs and op.name not in _FREE)
 
 
 def _products(network: Network) -> list[tuple[float, Value]]:

@@ -1,25 +1,22 @@
-"""What it costs the loss to take features from a layer (Hassibi and Stork, 1993).
+"""Optimal Brain Surgeon (Hassibi and Stork, 1993), on a weight W of (outputs × features).
 
 Removing the features S and refitting the rest adds tr(G · W_S · ((A⁻¹)_SS)⁻¹ · W_Sᵀ).
 """
-
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.graph.layer import Layer
 from densenas.shrinking.calibration.moments import cholesky
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
 
 class Sensitivity:
-    """What is known of a layer before any move. Choosers share it."""
+    """What is known of a layer before any move. Searches share it."""
 
-    def __init__(self, layer: Layer, statistics: Statistics) -> None:
-        self.statistics = statistics
+    def __init__(self, statistics: Statistics) -> None:
+        self.statistics, layer = statistics, statistics.layer
         self.weights, self.inverses = list[Tensor](), list[Tensor]()
         self.indices, whitened = list[np.ndarray](), list[Tensor]()
         self.means, self.scale = list[Tensor](), 1.0
@@ -29,10 +26,8 @@ class Sensitivity:
         may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
             indices, mean, covariance = statistics.blocks.pop(0)
-            weight, factor = (
-                statistics.weighted(statistics.matrix[..., indices]),
-                cholesky(covariance),
-            )
+            weight = statistics.weighted(statistics.matrix[..., indices])
+            factor = cholesky(covariance)
             if may_split and len(indices) % layer.taps == 0:
                 split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
                 self.tails[True] = SPLIT_REFIT * tails(split)
@@ -41,7 +36,7 @@ class Sensitivity:
             self.inverses.append(torch.cholesky_inverse(factor))
             self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
-        self.energy = sum(float(own.square().sum()) for own in whitened)
+        self.energy = sum(float(block.square().sum()) for block in whitened)
         """The loss of reading nothing."""
         if layer.is_replaceable:
             self.tails[False] = tails(torch.cat(whitened, 2)[0])
@@ -53,7 +48,8 @@ class Surgeon:
     def __init__(self, sensitivity: Sensitivity) -> None:
         self.sensitivity, self.energy = sensitivity, sensitivity.energy
         self._weights, self._inverses = list(sensitivity.weights), list(sensitivity.inverses)
-        self._is_own = [False] * len(self._weights)
+        self.scale, self.cache = sensitivity.scale, dict[str, np.ndarray]()
+        """Moves may keep losses in the cache, which is emptied when features leave."""
         self._places = []
         """For each block, where each feature is in it, or −1. The last entry stands for none."""
         for indices in sensitivity.indices:
@@ -64,18 +60,16 @@ class Surgeon:
     def losses(self, sets: np.ndarray) -> np.ndarray:
         """For each row of `sets`, which is padded with −1."""
         losses = np.zeros(len(sets))
-        for weight, inverse, places in zip(
-            self._weights, self._inverses, self._places, strict=True
-        ):
+        for block, places in enumerate(self._places):
+            weight, inverse = self._weights[block], self._inverses[block]
             at = -np.sort(-places[sets], 1)
             used = np.flatnonzero(at[:, 0] >= 0)
             if not len(used):
                 continue
             index = torch.from_numpy(at[used, : (at >= 0).sum(1).max()]).to(weight.device)
             real = index >= 0
-            corner = inverse[:, index[:, :, None], index[:, None]] * (
-                real[:, :, None] & real[:, None]
-            )
+            both = real[:, :, None] & real[:, None]
+            corner = inverse[:, index[:, :, None], index[:, None]] * both
             corner.diagonal(dim1=2, dim2=3).add_(~real)
             rows = weight[:, index] * real[..., None]
             if index.shape[1] == 1:
@@ -98,20 +92,17 @@ class Surgeon:
             overlaps[np.ix_(inside, inside)] = shares.cpu().numpy()
         return overlaps
 
-    def keep(self, features: np.ndarray) -> bool:
-        """Removes what the mask `features` leaves out. False if that had all gone before."""
-        going, changed = np.flatnonzero(~features), False
+    def keep(self, features: np.ndarray) -> None:
+        """Removes what the mask `features` leaves out."""
+        going = np.flatnonzero(~features)
         for block, places in enumerate(self._places):
             at = places[going]
             if not (at >= 0).any():
                 continue
-            places[going], changed = -1, True
-            if not self._is_own[block]:
-                self._weights[block], self._inverses[block] = (
-                    self._weights[block].clone(),
-                    self._inverses[block].clone(),
-                )
-                self._is_own[block] = True
+            places[going], self.cache = -1, {}
+            if self._weights[block] is self.sensitivity.weights[block]:  # copied on first write
+                self._weights[block] = self._weights[block].clone()
+                self._inverses[block] = self._inverses[block].clone()
             weight, inverse = self._weights[block], self._inverses[block]
             index = torch.from_numpy(at[at >= 0]).to(weight.device)
             rows = inverse[:, index]
@@ -121,11 +112,3 @@ class Surgeon:
             weight.baddbmm_(rows.mT, lost, alpha=-1)
             inverse.baddbmm_(rows.mT, rows, alpha=-1)
             self.energy = max(0.0, self.energy - float(lost.square().sum()))
-        return changed
-
-
-def padded(sets: Sequence[np.ndarray]) -> np.ndarray:
-    table = np.full((len(sets), max(1, *map(len, sets))), -1)
-    for row, own in zip(table, sets, strict=True):
-        row[: len(own)] = own
-    return table

@@ -1,4 +1,4 @@
-"""What a bottleneck loses, and which directions of a layer's features it should read.
+"""What a low-rank factorisation loses, and which directions of a layer's features it should read.
 
 A plain one is the kernel to `rank` channels and then a 1×1. A split one is the kernel without its
 last side, such as 3×1, and then that side, 1×3 (Jaderberg et al., 2014). Weights here are
@@ -8,6 +8,7 @@ last side, such as 3×1, and then that side, 1×3 (Jaderberg et al., 2014). Weig
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from densenas.shrinking.calibration.moments import cholesky, gram
 
@@ -27,11 +28,7 @@ def directions(whitened: Tensor, rank: int) -> Tensor:
     is_wide = len(whitened) <= whitened.shape[1]
     square = gram((whitened.T if is_wide else whitened)[None])[0]
     vectors = torch.linalg.eigh(square.cpu())[1][:, -rank:].to(square.device)
-    return (
-        torch.nn.functional.normalize(whitened.T @ vectors, dim=0, eps=1e-30)
-        if is_wide
-        else vectors
-    )
+    return functional.normalize(whitened.T @ vectors, dim=0, eps=1e-30) if is_wide else vectors
 
 
 def by_side(features: Tensor, taps: int, side: int) -> Tensor:

@@ -13,7 +13,10 @@ import torch
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fit, Fits
 from densenas.shrinking.calibration.moments import cholesky
+from densenas.shrinking.calibration.statistics import OnStep
 from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon
+
+LossOf = Callable[[Fits], float]
 
 LOST_SHARE, MOST_CUT = 0.02, 0.5
 """A trial cuts inputs until it loses this share of the layer, or has cut this share of them."""
@@ -24,10 +27,7 @@ LOWEST, HIGHEST = 0.1, 1000.0
 
 
 def correct(
-    sensitivities: Mapping[Layer, Sensitivity],
-    loss_of: Callable[[Fits], float],
-    samples: int,
-    progress: Callable[[int, int], None],
+    sensitivities: Mapping[Layer, Sensitivity], loss_of: LossOf, samples: int, progress: OnStep
 ) -> None:
     """`loss_of` runs the network on so many `samples`."""
     layers = list(sensitivities)
@@ -45,32 +45,27 @@ def correct(
     for layer, ratio in ratios.items():
         # What so few samples could show by chance is no reason to correct.
         factor = math.log(min(max(ratio / median, LOWEST), HIGHEST))
-        sensitivities[layer].scale = math.exp(
-            math.copysign(max(abs(factor) - samples**-0.5, 0), factor)
-        )
+        beyond_chance = max(abs(factor) - samples**-0.5, 0)
+        sensitivities[layer].scale = math.exp(math.copysign(beyond_chance, factor))
 
 
 def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
     """The layer refitted without the inputs that it needs least, and the estimated loss."""
-    numbers = np.arange(layer.taps * len(layer.inputs)).reshape(layer.taps, -1)
+    numbers = layer.feature_numbers
     sets = numbers.T if len(layer.inputs) >= 8 else numbers.reshape(-1, 1)
     surgeon = Surgeon(sensitivity)
     losses = surgeon.losses(sets)
     order = np.argsort(losses)[: math.ceil(MOST_CUT * len(sets))]
-    going = sets[
-        order[: 1 + (losses[order].cumsum() < LOST_SHARE * sensitivity.energy).sum()]
-    ].flatten()
+    count = 1 + (losses[order].cumsum() < LOST_SHARE * sensitivity.energy).sum()
+    going = sets[order[:count]].flatten()
     matrix = sensitivity.statistics.matrix.clone()
     offset = torch.zeros_like(matrix[..., :1])
-    for indices, inverse, mean in zip(
-        sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True
-    ):
+    blocks = zip(sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True)
+    for indices, inverse, mean in blocks:
         if len(at := np.flatnonzero(np.isin(indices, going))):
             rows = inverse[:, at]
             change = matrix[..., indices[at]] @ torch.cholesky_solve(rows, cholesky(rows[..., at]))
             matrix[..., indices] -= change
             offset += change @ mean.mT
-    like = layer.weight.constant
-    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like)), float(
-        surgeon.losses(going[None])[0]
-    )
+    like, loss = layer.weight.constant, float(surgeon.losses(going[None])[0])
+    return Fit(layer.as_weight(matrix).to(like), offset.flatten().to(like)), loss

@@ -1,22 +1,21 @@
-"""Refits every layer behind a change, so that a shrunk network works before any training.
+"""Sequential layer-wise reconstruction (He et al., 2017) of every layer behind a change.
 
-The chunks of samples run through the network in step, each in a greenlet. All wait at a layer
+The chunks of samples run through the network together, each in a greenlet. All wait at a layer
 until it is fitted from what it reads now to what the original wrote. So each layer also makes up
 for the errors of those ahead of it, and the whole takes one pass.
 """
-
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from greenlet import greenlet
 
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
-from densenas.shrinking.calibration.positions import Quotas, release_free_memory
-from densenas.shrinking.calibration.statistics import Statistics, Targets
-from densenas.shrinking.reconstruct.least_squares import Rows, refit
+from densenas.shrinking.calibration.positions import release_free_memory
+from densenas.shrinking.calibration.statistics import Chunk, LayerSamples, OnStep, Statistics
+from densenas.shrinking.reconstruct.least_squares import Regression, Rows
 from densenas.shrinking.search.plan import Plan
+
+Stops = dict[tuple[Layer, int], int]
 
 HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
@@ -28,18 +27,14 @@ STOPS_PER_RELEASE = 4
 @torch.no_grad()
 def repair(
     plan: Plan,
-    chunks: Sequence[Callable[[], Any]],
-    quotas: Quotas,
-    targets: Targets,
+    samples: LayerSamples,
     statistics: dict[Layer, Statistics],
-    progress: Callable[[int, int], None],
-    *,
-    quick: bool = False,
+    progress: OnStep,
+    quick: bool,
 ) -> Fits:
+    chunks, quotas, targets = samples
     due = [layer for layer in _behind_a_change(plan) if layer in statistics and not layer.is_fixed]
-    plain = plan.copy()
-    plain.ranks = {}
-    fits = unrepaired(plain)
+    fits = unrepaired(plan, with_forms=False)
     calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
     stops = {(layer, use): stop for stop, (_, layer, use) in enumerate(calls)}
     runs: list[_Waiting] = []
@@ -55,19 +50,15 @@ def repair(
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
                     sample, values = target.sample, target.values()
-                    held_back = torch.full_like(
-                        sample.weights, number % HELD_BACK == 1, dtype=torch.bool
-                    )
-                    wanted = values - sample.shortcut(reading)
-                    gathered[layer].append(
-                        Rows(sample.features(reading), sample.weights, values, wanted, held_back)
-                    )
+                    features, wanted = sample.features(reading), values - sample.shortcut(reading)
+                    held = torch.full_like(sample.weights, number % HELD_BACK == 1).bool()
+                    gathered[layer].append(Rows(features, sample.weights, values, wanted, held))
             # A layer that runs several times is fitted to its first call, and then to all.
             is_last = use == len(layer.calls) - 1
             if gathered[layer] and (use == 0 or is_last):
                 rows = _joined(gathered.pop(layer) if is_last else gathered[layer])
                 blocks = quotas.blocks(layer, plan.features(layer))
-                fits[layer.name] = refit(plan, layer, rows, blocks, statistics[layer], quick=quick)
+                fits[layer.name] = Regression(plan, rows, blocks, statistics[layer], quick).fit()
         progress(len(stops), len(stops))
     finally:
         for run in runs:
@@ -83,8 +74,7 @@ def _joined(each: list[Rows]) -> Rows:
 def _behind_a_change(plan: Plan) -> list[Layer]:
     changed: dict[str, Layer] = {}
     for layer in plan.live_layers():
-        is_cut = layer.name in plan.ranks or not plan.features(layer).all()
-        if is_cut or not changed.keys().isdisjoint(plan.feeds(layer)):
+        if plan.changes(layer) or not changed.keys().isdisjoint(plan.feeds(layer)):
             changed[layer.name] = layer
     return list(changed.values())
 
@@ -92,16 +82,9 @@ def _behind_a_change(plan: Plan) -> list[Layer]:
 class _Waiting(Masked):
     """A run that stops before each call that is to be refitted."""
 
-    is_rough = True
+    is_lowered = True
 
-    def __init__(
-        self,
-        plan: Plan,
-        fits: Fits,
-        stops: dict[tuple[Layer, int], int],
-        chunk: Callable[[], Any],
-        seed: int,
-    ) -> None:
+    def __init__(self, plan: Plan, fits: Fits, stops: Stops, chunk: Chunk, seed: int) -> None:
         super().__init__(plan, fits)
         self._stops, self._wanted, self._at = stops, 0, -1
         self._reading: Reading | None = None

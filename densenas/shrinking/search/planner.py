@@ -1,4 +1,4 @@
-"""Finds the plan for a budget: tries a few leanings, and corrects by what the result measures."""
+"""The search under a budget: it compares two candidates, and corrects its aim by measuring."""
 
 import math
 from collections.abc import Callable, Collection
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from densenas.shrinking.cost.meters import Meter
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.search.greedy import Chooser
-from densenas.shrinking.search.options import Leaning, smallest
-from densenas.shrinking.search.plan import Move, Plan
+from densenas.shrinking.search.greedy import GreedySearch
+from densenas.shrinking.search.move import MOVES, MoveOptions
+from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 
 RANK_FACTORS = (0.5, 2.5)
@@ -17,6 +17,7 @@ RANK_FACTORS = (0.5, 2.5)
 and are estimated alike. Which of the two kinds repair mends better differs between networks."""
 
 CORRECTIONS = 5
+"""Each builds and measures a network."""
 
 
 class Choice(NamedTuple):
@@ -39,26 +40,30 @@ def _secant(low: Point, high: Point, amount: float, slopes: tuple[float, float])
 
 
 class Planner:
-    def __init__(self, engine: Engine, meter: Meter, moves: Collection[Move]) -> None:
+    def __init__(self, engine: Engine, meter: Meter, moves: Collection[str]) -> None:
         self.engine, self.meter, self.moves = engine, meter, moves
         self._rank_factor: float | None = None
         self._judged: Plan | None = None
         """The candidate that won, until it is handed on."""
-        self._chooser: Chooser | None = None
+        self._search: GreedySearch | None = None
         self._reached = math.inf, 0
-        """The chooser's last aim, and how much was barred then."""
+        """The search's last aim, and how much was barred then."""
 
     @cached_property
     def least(self) -> Choice:
         """The smallest network. It needs no statistics."""
-        return self._checked(
-            lambda: smallest(self.engine.dense, self.meter.prices, self._leaning(1))
-        )
+        return self._checked(self._smallest)
+
+    def _smallest(self) -> Plan:
+        plan, options = self.engine.dense.copy(), self._options(1)
+        for name in self.moves:
+            MOVES[name].exhaust(plan, self.meter.prices, options)
+            plan.drop_unread_units(options.barred)
+        return plan
 
     def is_impossible(self, limit: float) -> bool:
         """Quick, and builds no network for a budget that is plainly possible."""
-        plan = smallest(self.engine.dense, self.meter.prices, self._leaning(1))
-        return self.meter.estimate(plan) > limit / 2 and self.least.amount > limit
+        return self.meter.estimate(self._smallest()) > limit / 2 and self.least.amount > limit
 
     def within(self, limit: float) -> Choice:
         """The best choice found that measures at most `limit`, or else the smallest."""
@@ -94,37 +99,35 @@ class Planner:
         factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
         plans = []
         for factor in factors:
-            self._rank_factor, self._chooser = factor, None
+            self._rank_factor, self._search = factor, None
             plans.append(self._plan(aim))
         if any(plan != plans[0] for plan in plans):
-            self._chooser = None  # its inverse covariances would add to repair's memory
-            losses = [
-                self.engine.loss(plan, self.engine.repaired(plan, quick=True)) for plan in plans
-            ]
+            self._search = None  # its inverse covariances would add to repair's memory
+            engine = self.engine
+            losses = [engine.loss(plan, engine.repaired(plan, quick=True)) for plan in plans]
             best = losses.index(min(losses))
             self._rank_factor, self._judged = factors[best], plans[best]
 
     def _plan(self, aim: float) -> Plan:
         engine, prices = self.engine, self.meter.prices
         last_aim, barred = self._reached
-        if self._chooser is None or aim > last_aim or barred != len(engine.checker.barred):
-            self._chooser = None  # so that two are not in memory at once
-            leaning = self._leaning(self._rank_factor or 1)
-            self._chooser = Chooser(
-                engine.dense, engine.sensitivities, prices, self.meter.overhead, leaning
+        if self._search is None or aim > last_aim or barred != len(engine.checker.barred):
+            self._search = None  # so that two are not in memory at once
+            options, overhead = self._options(self._rank_factor or 1), self.meter.overhead
+            self._search = GreedySearch(
+                engine.dense, engine.sensitivities, prices, overhead, options
             )
         self._reached = aim, len(engine.checker.barred)
         whole, limit = prices.total(engine.dense), aim / prices.scale
-        for cost in self._chooser.rounds(limit):
+        for cost in self._search.rounds(limit):
             engine.report("choose", int(100 * (whole - cost) / (whole - limit)), 100)
         engine.report("choose", 100, 100)
-        return self._chooser.plan.copy()
+        return self._search.plan.copy()
 
-    def _leaning(self, rank_factor: float) -> Leaning:
+    def _options(self, rank_factor: float) -> MoveOptions:
         factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}
-        return Leaning(
-            factors, self.meter.alignment, self.engine.checker.barred, self.engine.original.branches
-        )
+        barred, branches = self.engine.checker.barred, self.engine.original.branches
+        return MoveOptions(factors, self.meter.alignment, barred, branches)
 
     def _checked(self, planner: Callable[[], Plan]) -> Choice:
         """Plans again, without the moves at fault, until the network is right."""

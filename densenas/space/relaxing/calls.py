@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from torch.utils._pytree import tree_map
+from densenas.graph.nested import tree_map
 
 
 class Decision(Enum):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.running import arguments
+from densenas.graph.running import arguments, resized
 
 
 @dataclass
@@ -136,6 +136,7 @@ def _redrawn(tensor: Tensor, shape: list[int]) -> Tensor:
     """Drawn from the tensor's own values, so that indices and masks stay valid."""
     if not tensor.numel():
         return tensor
-    drawn = tensor.flatten()[torch.randint(tensor.numel(), shape)]
+    drawn = resized(tensor, dict(enumerate(shape))).flatten()
+    drawn = drawn[torch.randperm(len(drawn))].view(shape)
     constant = tensor.is_floating_point() and tensor.min() == tensor.max()
     return drawn + torch.rand_like(drawn) if constant else drawn
