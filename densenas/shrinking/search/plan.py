@@ -58,7 +58,7 @@ class Plan:
             self.forms[layer.name] = form
 
     def states_of(self, layer: Layer) -> tuple[State, ...]:
-        states: tuple[State, ...] = ("full",) * len(layer.sources)
+        states: tuple[State, ...] = tuple("full" for _ in layer.sources)
         for move in self.form(layer):
             states = move.states(states)
         return states
