@@ -85,7 +85,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
     options["json"] = _annotation(bool, "--json", "Print one JSON document and nothing else.")
 
     def decorate(function: Callable[..., Output]) -> Callable[..., None]:
-        own = inspect.signature(function).parameters
+        declared = inspect.signature(function).parameters
 
         @functools.wraps(function)
         def wrapper(**values: Any) -> None:
@@ -98,7 +98,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
             values |= {"given": given, "session": session}
             try:
                 with session.listening(), results_only():
-                    document, show = function(**{name: values[name] for name in own})
+                    document, show = function(**{name: values[name] for name in declared})
             except Stopped as stop:
                 session.close_bar()
                 if session.run and not session.signal:
@@ -112,7 +112,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
             raise Exit(session.status)
 
         option = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-        kept = [p for p in own.values() if p.name not in ("given", "session", "json")]
+        kept = [p for p in declared.values() if p.name not in ("given", "session", "json")]
         added = [option(name, default=None, annotation=kind) for name, kind in options.items()]
         wrapper.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in (*kept, *added)}

@@ -107,11 +107,13 @@ def export(
         "task": ("--task", task),
         "data.train": ("--data", data),
     }
-    own = task_of(found, file, from_flags(flags), session) if int8 else None
+    calibration = task_of(found, file, from_flags(flags), session) if int8 else None
     # Its speed is measured at the size at which its costs are counted.
     example = found.blueprint.cost_example("cpu") if int8 else found.blueprint.example()
     with warnings.catch_warnings(record=True) as caught:
-        measured = export(found.network, example, out, half=half, free_batch=free_batch, int8=own)
+        measured = export(
+            found.network, example, out, half=half, free_batch=free_batch, int8=calibration
+        )
     session.note(*(str(warning.message) for warning in caught if warning.category is UserWarning))
     if measured is None:
         return {"onnx": out}, lambda: say(f"Wrote {out}")

@@ -31,11 +31,11 @@ def run(
     from densenas.runs import commands, workers
 
     with workers.leading(session):
-        own = commands.checked_run(run, given, session)
-        tests = [own.plugin.test_set(folder, session.count) for folder in test or ()]
-        with own.opened(run):
-            summary = commands.all_stages(own, tests)
-            summary.report = report_after_run(own, summary.model, tests, summary.tests, crops)
+        checked = commands.checked_run(run, given, session)
+        tests = [checked.plugin.test_set(folder, session.count) for folder in test or ()]
+        with checked.opened(run):
+            summary = commands.all_stages(checked, tests)
+            summary.report = report_after_run(checked, summary.model, tests, summary.tests, crops)
     return summaries.of_run(summary, session.against)
 
 
@@ -48,9 +48,9 @@ def search(given: Overrides, session: Session, run: Run = None) -> Output:
     from densenas.runs import commands, workers
 
     with workers.leading(session):
-        own = commands.checked_run(run, given, session)
-        with own.opened(run):
-            return summaries.of_run(commands.search(own), session.against)
+        checked = commands.checked_run(run, given, session)
+        with checked.opened(run):
+            return summaries.of_run(commands.search(checked), session.against)
 
 
 @command(*RULE, "model", "space", "weights", "task", "preset", "data", "val", "scale", "device")

@@ -29,14 +29,14 @@ def open_upscalers(
     for name in [name for name in names if name != "bicubic"]:
         model = ModelFile.open(model_path(name, also=("bicubic",)), space)
         spaces.add(model.blueprint.space)
-        if (own := model.blueprint.task_options.get("scale")) is None:
+        if (model_scale := model.blueprint.task_options.get("scale")) is None:
             raise DenseNASError(f"{name} is not a super-resolution model.")
-        if scale is not None and scale != own:
+        if scale is not None and scale != model_scale:
             shipped = f", such as {other}" if (other := models.for_scale(scale)) else ""
             raise DenseNASError(
-                f"{name} enlarges ×{own}, not ×{scale}. Use a model of that scale{shipped}."
+                f"{name} enlarges ×{model_scale}, not ×{scale}. Use a model of that scale{shipped}."
             )
-        scale, opened[name] = own, (model.network.to(place), model.trained_on)
+        scale, opened[name] = model_scale, (model.network.to(place), model.trained_on)
     if space is not None and space not in spaces:
         raise DenseNASError(f"None of these models is of the space {space}. Drop --space.")
     return scale or DEFAULT_SCALE, {"bicubic": (Bicubic(scale or DEFAULT_SCALE), ()), **opened}

@@ -139,7 +139,7 @@ def agrees(graph: bytes, model: FlatModel, inputs: dict[str, Tensor]) -> bool:
 
 
 def _exported(model: nn.Module, inputs: Sequence[Tensor], free: Axes, outputs: list[str]) -> bytes:
-    axes = [(n, a) for n, own in enumerate(free.values()) for a in own]
+    axes = [(n, a) for n, numbers in enumerate(free.values()) for a in numbers]
     # This exporter takes a size of 1 for a constant.
     inputs = with_size(inputs, [(n, a) for n, a in axes if inputs[n].shape[a] == 1], 2)
     with quiet():
@@ -147,7 +147,7 @@ def _exported(model: nn.Module, inputs: Sequence[Tensor], free: Axes, outputs: l
             model,
             tuple(map(Tensor.clone, inputs)),
             dynamo=True,
-            dynamic_shapes=(tuple(dict.fromkeys(own, Dim.AUTO) for own in free.values()),),
+            dynamic_shapes=(tuple(dict.fromkeys(numbers, Dim.AUTO) for numbers in free.values()),),
             input_names=list(free),
             output_names=outputs,
             verbose=False,

@@ -76,8 +76,8 @@ class Contents:
         if model is None and folder.has_model(path):
             model = folder.current_model(path).relative_to(path).as_posix()
         self.model = model
-        own = (t for t in self.trainings if t.result and t.result.model == model)
-        self.training = next(own, None)
+        matching = (t for t in self.trainings if t.result and t.result.model == model)
+        self.training = next(matching, None)
         named = [d for d in self.derivations if model and d.name == Path(model).parent.name]
         self.derived = next(iter(named or self.derivations), None)
         if model is None and self.trainings:
@@ -107,8 +107,8 @@ class Contents:
 
     def basis(self, identity: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
         """Validation scores can be compared only where this is the same."""
-        own, data = self.identity["data"], identity["data"]
-        return self.shape_of(identity), own if same_data(own, data) else data
+        run_data, data = self.identity["data"], identity["data"]
+        return self.shape_of(identity), run_data if same_data(run_data, data) else data
 
     @property
     def fine_tunes(self) -> bool:
@@ -169,8 +169,8 @@ class Contents:
                 self.model_file = ModelFile.open(self.path / self.model, named.get("space.name"))
         if self.run or "task" in absent:
             return
-        own = {k: v for k, v in self.model_identity.items() if k not in folder.BY_CONTENT}
-        values = self.settings | own | (self.training.places if self.training else {}) | code
+        identity = {k: v for k, v in self.model_identity.items() if k not in folder.BY_CONTENT}
+        values = self.settings | identity | (self.training.places if self.training else {}) | code
         keys = {*Config.model_fields, *plugin_class(code["task"]).model_fields} - {"device"}
         config = Config.of({key: value for key, value in values.items() if group(key) in keys})
         self.plugin = config.plugin.for_scoring()
@@ -193,18 +193,20 @@ class Contents:
         ]
 
         def fullness(comparison: dict[str, Any]) -> tuple[int, ...]:
-            rows, own = comparison["contenders"], self.derived and self.derived.name
+            rows, rule_name = comparison["contenders"], self.derived and self.derived.name
             sizes = len(comparison["seeds"]), len(rows[0]["sets"]), len(rows)
-            return comparison["name"] == own, *sizes
+            return comparison["name"] == rule_name, *sizes
 
         return max(found, key=fullness, default=None)
 
 
 def _trainings(run: Path, derived: DerivationResult) -> Iterator[Training]:
-    for own in sorted(file.parent for file in (run / derived.name).glob("*/settings.json")):
-        stored = JsonFile(own / "settings.json", "training").content
+    for stage in sorted(file.parent for file in (run / derived.name).glob("*/settings.json")):
+        stored = JsonFile(stage / "settings.json", "training").content
         identity, places = stored["identity"], stored.get("places", {})
-        yield Training(derived, own.name, identity, places, _history(own), TrainingResult.find(own))
+        yield Training(
+            derived, stage.name, identity, places, _history(stage), TrainingResult.find(stage)
+        )
 
 
 def _history(folder: Path) -> list[Record]:

@@ -21,8 +21,10 @@ def repeat(contents: Contents) -> tuple[str, list[str]]:
         found = [name for name in configs if (contents.path / f"{name}config.yaml").exists()]
         if found != configs:
             caveats.append(f"{stage} has no config.yaml: add the flags that it was given.")
-        own = [part for name in found for part in ("--config", f"{name}config.yaml")]
-        commands.append([command, *own, *flags, *(part for pair in code.items() for part in pair)])
+        config_flags = [part for name in found for part in ("--config", f"{name}config.yaml")]
+        commands.append(
+            [command, *config_flags, *flags, *(part for pair in code.items() for part in pair)]
+        )
 
     if contents.search_history:
         add("search", "")

@@ -55,14 +55,14 @@ class Charts:
     def size_against_quality(self) -> Files | None:
         """On the search's task settings and data, or else on the model's."""
         contents, key = self.contents, self.key
-        own = contents.basis(contents.identity if contents.search else contents.model_identity)
-        same_size = own[0] == contents.derived_shape
+        basis = contents.basis(contents.identity if contents.search else contents.model_identity)
+        same_size = basis[0] == contents.derived_shape
         points: dict[str, list[Point]] = defaultdict(list)
         for derived in contents.derivations:
             if derived.metrics:
                 points["not retrained"].append((derived.params, derived.metrics[key]))
         for training in contents.trainings:
-            if training.result and contents.basis(training.identity) == own and same_size:
+            if training.result and contents.basis(training.identity) == basis and same_size:
                 points["retrained"].append((training.derived.params, training.result.metrics[key]))
         if contents.derived and contents.dense_metrics:
             points["dense"].append((contents.derived.dense_params, contents.dense_metrics[key]))
@@ -70,7 +70,7 @@ class Charts:
             if not (contents.distils and point["budget"] == "100%"):
                 size, quality = point["params"], point["metrics"][key]
                 points["each budget, not retrained"].append((size, quality))
-        shown = contents.basis(contents.model_identity) == own
+        shown = contents.basis(contents.model_identity) == basis
         if shown and self.size and contents.metrics:
             points["this model"].append((self.size.params, contents.metrics[key]))
         if len({point for kind in points.values() for point in kind}) < 2:
@@ -104,9 +104,9 @@ class Charts:
             searched = contents.search_history[-1]["step"]
             if points := _points(contents.search_history, value):
                 yield Curve("search (dense)", points, "search")
-        own = contents.basis(contents.model_identity)
+        basis = contents.basis(contents.model_identity)
         alike = [t for t in contents.trainings if t.derived is contents.derived]
-        alike = [t for t in alike if contents.basis(t.identity) == own]
+        alike = [t for t in alike if contents.basis(t.identity) == basis]
         for training in sorted(alike, key=lambda t: t is not contents.training)[:MOST_TRAININGS]:
             if points := _points(training.history, value, 0 if training.from_scratch else searched):
                 chosen = training is contents.training

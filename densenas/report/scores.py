@@ -75,7 +75,9 @@ def leading_metric(contents: Contents) -> tuple[str, Metric]:
     """A run does not store which metric decides, so without its task the first one leads."""
     styles, task = contents.plugin.metrics, contents.run and contents.run.task
     histories = [contents.search_history, *(training.history for training in contents.trainings)]
-    stored = contents.metrics or next((own[0]["metrics"] for own in histories if own), {})
+    stored = contents.metrics or next(
+        (history[0]["metrics"] for history in histories if history), {}
+    )
     if task and task.metric in stored:
         style = styles.get(task.metric, Metric(task.metric))
         return task.metric, replace(style, higher_is_better=task.higher_is_better)

@@ -41,8 +41,8 @@ class Summary:
 
     def document(self) -> dict[str, Any]:
         """Each baseline is a key. The default task's are in every summary, if only as None."""
-        own = {key: value for key, value in vars(self).items() if key != "baselines"}
-        return own | dict.fromkeys(plugin_class()().baselines()) | self.baselines
+        fields = {key: value for key, value in vars(self).items() if key != "baselines"}
+        return fields | dict.fromkeys(plugin_class()().baselines()) | self.baselines
 
 
 def checked_run(path: Path | None, given: Overrides, session: Session) -> Run:
@@ -264,5 +264,7 @@ def _derivation_with(genotype: Genotype, run: Run) -> DerivationResult:
             return current
     # The supernet has the shape that the run's own task settings gave it.
     stored = folder.stored(run.path)
-    own = {key: stored[key] for key in run.plugin.space_options()}
-    return derivation.adopt(run if own == run.plugin.space_options() else run.but(**own), genotype)
+    shape = {key: stored[key] for key in run.plugin.space_options()}
+    return derivation.adopt(
+        run if shape == run.plugin.space_options() else run.but(**shape), genotype
+    )

@@ -112,14 +112,14 @@ def genotype_digests(path: Path) -> dict[str, str]:
 
 def current_genotype(path: Path) -> Path:
     """The genotype file that was edited since the current model was made, or else that model's."""
-    own, now = current_model(path).parent.name, genotype_digests(path)
+    current, now = current_model(path).parent.name, genotype_digests(path)
     before = JsonFile(path / "current.json", "pointer").content.get("genotypes", {})
     edited = [name for name in now if before.get(name, now[name]) != now[name]]
     if len({now[name] for name in edited}) > 1:
         raise DenseNASError(
             f"{path} has edited genotypes in {' and '.join(edited)}. Name one with --genotype."
         )
-    return path / (edited[0] if edited else own) / "genotype.json"
+    return path / (edited[0] if edited else current) / "genotype.json"
 
 
 def is_same(key: str, before: Any, after: Any) -> bool:

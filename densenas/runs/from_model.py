@@ -50,9 +50,9 @@ def task_of(model: ModelFile, file: Path, given: Overrides, session: Session) ->
     stored = folder.stored(run) if folder.is_run(run) else {}
     stored |= {"device": "cpu", **blueprint.task_options}
     config = _config(blueprint, file, stored if "task" in stored else {}, given)
-    own = Run(config, session, Start(model, ""))
-    _refuse_contradictions(own, blueprint, given)
-    return own.task
+    model_run = Run(config, session, Start(model, ""))
+    _refuse_contradictions(model_run, blueprint, given)
+    return model_run.task
 
 
 def keep_start(run: Run) -> None:
@@ -92,7 +92,7 @@ def _config(
     shape = blueprint.task_options
 
     def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-        same = all(settings.get(key, own) == own for key, own in shape.items())
+        same = all(settings.get(key, size) == size for key, size in shape.items())
         state = None if settings["retrain.from_scratch"] else "trained" if same else "rescaled"
         values = preset_values(settings["preset"], Space(blueprint.space), state)
         kept = {key: value for key, value in values.items() if group(key) != "space"}
@@ -121,10 +121,10 @@ def _refuse_contradictions(run: Run, blueprint: Blueprint, given: Overrides) -> 
             f"{run.config.model} was not made for the task {run.config.task}. Add its task as "
             "--task file.py:name."
         )
-    own = Space(blueprint.space, blueprint.task_options).checked(blueprint.options)
+    actual = Space(blueprint.space, blueprint.task_options).checked(blueprint.options)
     for option, value in run.config.options.items():
-        if (asked := given.get(f"space.{option}")) and value != own.get(option):
+        if (asked := given.get(f"space.{option}")) and value != actual.get(option):
             raise DenseNASError(
-                f"{asked.origin}: the model has space.{option} = {own.get(option)}, not {value}. "
+                f"{asked.origin}: the model has space.{option} = {actual.get(option)}, not {value}. "
                 "Drop it, or search for another network with 'densenas run'."
             )

@@ -81,8 +81,12 @@ class Run:
     @cached_property
     def retraining_task(self) -> BaseTask:
         values, keys = self.config.located(), self.plugin.retraining_keys
-        own = {key: values[other] for key, other in keys.items() if values[other] is not None}
-        return Run(Config.of(values | own), self.session, self.start).task if own else self.task
+        replaced = {key: values[other] for key, other in keys.items() if values[other] is not None}
+        return (
+            Run(Config.of(values | replaced), self.session, self.start).task
+            if replaced
+            else self.task
+        )
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -241,8 +245,8 @@ class Run:
     def refuse_changed_code(self, result: Result | None, task: BaseTask) -> None:
         """The user's code may have changed since `result`, so its model is scored again."""
         space = self.config.space["name"]
-        is_own = user_code.is_code(space) or user_code.is_code(self.config.task)
-        if not (is_own and result and result.model and result.metrics):
+        has_user_code = user_code.is_code(space) or user_code.is_code(self.config.task)
+        if not (has_user_code and result and result.model and result.metrics):
             return
         network = ModelFile.open(self.path / result.model, space).network.to(self.device)
         scorer = Scorer(network, task, self.device)
@@ -268,11 +272,14 @@ class Run:
     @cached_property
     def _bare(self) -> Blueprint:
         """A model keeps its range, and under a task that gives no shape, its shape too."""
-        own: Any = {"space": self.config.space["name"], "options": self.config.options}
-        bare, asked = Blueprint(**own, task_options=self.plugin.space_options()), self.config.range
+        space: Any = {"space": self.config.space["name"], "options": self.config.options}
+        bare, asked = (
+            Blueprint(**space, task_options=self.plugin.space_options()),
+            self.config.range,
+        )
         if self.start:
             first = self.start.model.blueprint
-            bare = bare if bare.task_options else first.but(**own, value_range=None)
+            bare = bare if bare.task_options else first.but(**space, value_range=None)
             asked = first.value_range or UNIT
         if self.config.weights:
             trained = bare.original(self.config.seed, self.config.weights)

@@ -61,9 +61,9 @@ def held_parameters(module: fx.GraphModule, node: fx.Node) -> list[Tensor]:
 def private_layers(module: fx.GraphModule) -> dict[fx.Node, nn.Module]:
     """The layers whose parameters no other node uses."""
     held = {node: held_parameters(module, node) for node in module.graph.nodes}
-    uses = Counter(id(parameter) for own in held.values() for parameter in own)
+    uses = Counter(id(parameter) for parameters in held.values() for parameter in parameters)
     return {
         node: module.get_submodule(node.target)
-        for node, own in held.items()
-        if node.op == "call_module" and all(uses[id(parameter)] == 1 for parameter in own)
+        for node, parameters in held.items()
+        if node.op == "call_module" and all(uses[id(parameter)] == 1 for parameter in parameters)
     }

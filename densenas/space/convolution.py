@@ -53,8 +53,8 @@ class Convolution(Function):
         def gradient_in(slot: int) -> Tensor | None:
             if slot == ctx.wanted or not (ctx.needs_input_grad[2 + slot] and _is_asked(ctx, slot)):
                 return None
-            own = [each.detach() if i == slot else each for i, each in enumerate(operands)]
-            return Convolution.apply(slot, ctx.geometry, *own)
+            detached = [each.detach() if i == slot else each for i, each in enumerate(operands)]
+            return Convolution.apply(slot, ctx.geometry, *detached)
 
         return None, None, *map(gradient_in, (INPUT, WEIGHT, OUTPUT))
 

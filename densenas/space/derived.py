@@ -47,10 +47,8 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         # A junction's layer has become its `full`.
         paths = {path: re.sub(r"\.layer$", ".full", path) for path in changes}
         present = dict(network.named_modules())
-        moved = {path if path in present else paths[path]: own for path, own in changes.items()}
-        ranks = {
-            path: own for path, own in moved.items() if (own.rank or own.moves) and path in present
-        }
+        moved = {path if path in present else paths[path]: each for path, each in changes.items()}
+        ranks = {path: c for path, c in moved.items() if (c.rank or c.moves) and path in present}
         replace_layers(network, ranks, fill=fill)
     else:
         network = copied(model)
@@ -128,7 +126,7 @@ def untrained(model: nn.Module, genotype: Genotype) -> nn.Module:
 
 def _first_weight(layer: nn.Module) -> Tensor:
     """That of a thin layer's bottleneck, if it has one."""
-    return [own for own in layer.modules() if isinstance(own, PLAIN_LAYERS)][-1].weight
+    return [part for part in layer.modules() if isinstance(part, PLAIN_LAYERS)][-1].weight
 
 
 def _columns(widths: Sequence[int], states: States, state: State) -> Tensor:

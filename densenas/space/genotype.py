@@ -96,7 +96,9 @@ class Genotype:
             "changes": {path: change.to_dict() for path, change in self.changes.items()},
             "base": self.base and self.base.to_dict(),
         }
-        return {"junctions": self.junctions} | {key: own for key, own in optional.items() if own}
+        return {"junctions": self.junctions} | {
+            key: value for key, value in optional.items() if value
+        }
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> Genotype:

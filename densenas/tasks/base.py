@@ -155,8 +155,8 @@ def take_samples(batch: Batch, rows: slice, axis: int = 0) -> Batch:
             return value if along is None else value[(slice(None),) * along + (rows,)]
         if value is not batch and is_by_sample(value, size):
             return value[rows]
-        own = {key: take(item) for key, item in members(value).items()}
-        return with_members(value, own) if own and (value is batch or tensors(value)) else value
+        parts = {key: take(item) for key, item in members(value).items()}
+        return with_members(value, parts) if parts and (value is batch or tensors(value)) else value
 
     return take(batch)
 

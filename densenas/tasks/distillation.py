@@ -67,13 +67,13 @@ class Distillation(Task):
 
 def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
     """The named items that `forward` takes, or as many of a tuple's as it requires."""
-    keys, own = list(items(batch)), inspect.signature(model.forward).parameters.values()
-    named = [p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    keys, parameters = list(items(batch)), inspect.signature(model.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if keys == list(range(len(keys))):
         return keys[: max(1, sum(p.default is p.empty for p in named))]
     keys = [key for key in keys if key not in ("label", "labels")]
     taken = [key for key in keys if key in [p.name for p in named]]
-    if taken and not any(p.kind is p.VAR_KEYWORD for p in own):
+    if taken and not any(p.kind is p.VAR_KEYWORD for p in parameters):
         return taken
     if taken:
         return [*taken, *(key for key in keys if key not in taken and tensors(items(batch)[key]))]

@@ -179,7 +179,9 @@ def _locate(batch: Batch, inputs: Keys | None, targets: Keys | None) -> tuple[li
         return found
 
     def rest(chosen: Keys) -> list[Any]:
-        return [key for key in keys if key not in [_key(batch, own) for own in listed(chosen)]]
+        return [
+            key for key in keys if key not in [_key(batch, choice) for choice in listed(chosen)]
+        ]
 
     if inputs is None:
         inputs = (keys[:-1] or keys) if targets is None else rest(targets)

@@ -59,9 +59,9 @@ def split(loader: Iterable[Batch]) -> tuple[Iterable[Batch], Iterable[Batch]]:
         return [loader[i] for i in sorted(weights)], [loader[i] for i in sorted(alpha)]
     if _can_resample(loader):
         drawn = _drawable(loader)
-        own, other = ({drawn[i] for i in part} for part in _partition(len(drawn)))
+        first, other = ({drawn[i] for i in part} for part in _partition(len(drawn)))
         sampler = loader.sampler
-        return _resampled(loader, _Only(sampler, own)), _resampled(loader, _Only(sampler, other))
+        return _resampled(loader, _Only(sampler, first)), _resampled(loader, _Only(sampler, other))
     raise DenseNASError(
         "A search trains α on samples of its own, and this training loader cannot be split. "
         "Pass them as Task(..., alpha=loader)."
@@ -116,8 +116,8 @@ class _Only:
         return len(self.allowed)
 
     def __iter__(self) -> Iterator[int]:
-        own = [int(index) for index in self.whole if int(index) in self.allowed]
-        return itertools.islice(itertools.cycle(own), len(self))
+        indices = [int(index) for index in self.whole if int(index) in self.allowed]
+        return itertools.islice(itertools.cycle(indices), len(self))
 
 
 def _resampled(loader: DataLoader[Any], sampler: Any, drop_last: bool = True) -> Iterable[Batch]:
@@ -155,10 +155,10 @@ def batch_axis(loader: Iterable[Batch], inputs: Callable[[Batch], Any]) -> int |
     shapes = list(map(shape, loader)) if isinstance(loader, Sequence) else []
     if len({s[:1] for s in shapes}) > 1:
         return 0
-    for batch, own in zip(loader if shapes else (), shapes, strict=True):
+    for batch, sides in zip(loader if shapes else (), shapes, strict=True):
         labels = {len(x) for x in tensors(batch).values() if x.ndim == 1}
-        if len(set(own[:2])) == 2 and len(matching := labels & set(own[:2])) == 1:
-            return own.index(matching.pop())
+        if len(set(sides[:2])) == 2 and len(matching := labels & set(sides[:2])) == 1:
+            return sides.index(matching.pop())
     # Batches are equal but for a short last one, whereas lengths vary at random.
     is_short = len(set(shapes[:-1])) == 1 and shapes[-1][1:2] < shapes[0][1:2]
     return 1 if is_short else None

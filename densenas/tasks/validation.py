@@ -167,12 +167,12 @@ def _joined(values: list[Any], counts: list[int], axis: int, ragged: list[Any]) 
         return whole.movedim(list(range(len(merged))), merged).contiguous()
     if all(is_by_sample(value, count) for value, count in zip(values, counts, strict=True)):
         return type(first)(item for value in values for item in value)
-    own, like = [members(value) for value in values], [members(value) for value in ragged]
-    if any(each.keys() != own[0].keys() for each in own):
+    parts, like = [members(value) for value in values], [members(value) for value in ragged]
+    if any(each.keys() != parts[0].keys() for each in parts):
         raise ValueError("The batches have different members.")
     joined = {
-        key: _joined([each[key] for each in own], counts, axis, [each[key] for each in like])
-        for key in own[0]
+        key: _joined([each[key] for each in parts], counts, axis, [each[key] for each in like])
+        for key in parts[0]
     }
     return with_members(first, joined) if joined else first
 

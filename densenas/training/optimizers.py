@@ -26,8 +26,8 @@ def laid_out_like(weight: Tensor, tensor: Tensor) -> Tensor:
 
 def restore(optimizer: Optimizer, state: dict[int, Any]) -> None:
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    for weight, own in optimizer.state.items():
-        own |= {name: laid_out_like(weight, tensor) for name, tensor in own.items()}
+    for weight, moments in optimizer.state.items():
+        moments |= {name: laid_out_like(weight, tensor) for name, tensor in moments.items()}
 
 
 def hidden_matrices(weights: Sequence[nn.Parameter]) -> list[nn.Parameter]:

@@ -148,7 +148,7 @@ def _is_another_draw(
         apart = max(abs(mean - other_mean), abs(deviation - other_deviation))
         if state[name].numel() >= 16 and apart > 7 * error:
             return False
-    own, generator = loss(model), torch.Generator().manual_seed(0)
+    unchanged, generator = loss(model), torch.Generator().manual_seed(0)
     given, lowest = copy.deepcopy(state), math.inf
     try:
         for count in range(1, SHUFFLES + 1):
@@ -156,9 +156,9 @@ def _is_another_draw(
                 order = torch.randperm(tensor.numel(), generator=generator)
                 tensor.copy_(tensor.flatten()[order].view_as(tensor))
             lowest = min(lowest, loss(model))
-            if lowest <= own + 1e-5 * abs(own):
+            if lowest <= unchanged + 1e-5 * abs(unchanged):
                 return True
-            if count >= 16 and own < lowest - abs(lowest) / 2:
+            if count >= 16 and unchanged < lowest - abs(lowest) / 2:
                 break
     finally:
         model.load_state_dict(given)

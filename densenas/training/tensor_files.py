@@ -17,9 +17,9 @@ def write_tensors(
     path: Path, kind: str, content: dict[str, Any], tensors: dict[str, Tensor]
 ) -> None:
     # Copies, since safetensors refuses views and tied weights.
-    own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic(path) as partial:
-        partial.write_bytes(save(own, {"densenas": json.dumps(header(kind) | content)}))
+        partial.write_bytes(save(copies, {"densenas": json.dumps(header(kind) | content)}))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -59,8 +59,8 @@ class StudySpec:
             self.run.check_for_search()  # refuses a budget that would fail every trial
 
     def config(self, values: Mapping[str, Any], origin: str = "the trial") -> Config:
-        own = {key: Given(value, origin) for key, value in values.items()}
-        return Config.resolve(overlay(self._given, own), self._stored_settings)
+        drawn = {key: Given(value, origin) for key, value in values.items()}
+        return Config.resolve(overlay(self._given, drawn), self._stored_settings)
 
     def run_with(self, values: Mapping[str, Any]) -> Run:
         changed = {k: v for k, v in self.config(values) if v != getattr(self._base, k)}

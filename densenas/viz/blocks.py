@@ -106,7 +106,7 @@ def _read_block(sources: Iterable[str], modules: set[str]) -> str | None:
 
 def _own_block(junction: str, sources: Iterable[str], held: Counter[str]) -> str | None:
     """The module with no other junction that holds most of its sources, as RFDN's blocks do."""
-    own = [module for module in enclosing(junction) if module and held[module] == 1]
+    exclusive = [module for module in enclosing(junction) if module and held[module] == 1]
     inside = [set(enclosing(source)) for source in sources]
     most = max(1, len(inside) / 2)
-    return next((m for m in own if sum(m in around for around in inside) > most), None)
+    return next((m for m in exclusive if sum(m in around for around in inside) > most), None)

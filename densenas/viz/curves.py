@@ -69,9 +69,9 @@ def shares_chart(
     with styled(*COLUMN) as figure:
         axes = figure.subplots()
         for state, colour in _STATES.items():
-            if own := lines[state]:
+            if segments := lines[state]:
                 look = {"linewidth": 1.3 if few else 0.7, "alpha": 0.85 if few else 0.6}
-                group = LineCollection(own, color=colour, label=state, gid=state)
+                group = LineCollection(segments, color=colour, label=state, gid=state)
                 group.set(**look, linestyle="--" if state == "pointwise" else "-")
                 axes.add_collection(group)
         axes.axhline(1, color=INK, lw=0.8)

@@ -132,5 +132,5 @@ class _Block:
     def _own_module(self, path: str, *, holding: int) -> str:
         """The largest module around `path` with no other junction: `denselayer3`, for its conv."""
         around = (self.module, *enclosing(self.module))
-        own = [m for m in enclosing(path) if self.held[m] == holding and m not in around]
-        return own[-1] if own else path
+        exclusive = [m for m in enclosing(path) if self.held[m] == holding and m not in around]
+        return exclusive[-1] if exclusive else path

@@ -94,8 +94,8 @@ def each_and_all(genotype: Genotype) -> tuple[list[bytes], bytes]:
     """An SVG of each block, and one PDF of them all."""
     drawn = diagrams(genotype, group_junctions(genotype))
     canvases = [Canvas() for _ in range(len(drawn) + 1)]
-    for canvas, own in zip(canvases, [*([diagram] for diagram in drawn), drawn], strict=True):
-        draw_blocks(canvas, own)
+    for canvas, shown in zip(canvases, [*([diagram] for diagram in drawn), drawn], strict=True):
+        draw_blocks(canvas, shown)
     *blocks, whole = _svgs_and_pdf(canvases[:-1], canvases[-1])
     return blocks, whole
 

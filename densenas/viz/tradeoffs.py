@@ -38,7 +38,7 @@ def size_chart(
         if baseline is not None:
             axes.axhline(baseline[1], color=MUTED, lw=1, ls=DASHED, label=printable(baseline[0]))
         axes.margins(y=0.14)
-        axes.set_xlim(0, 1.08 * max(size for own in points.values() for size, _ in own))
+        axes.set_xlim(0, 1.08 * max(size for series in points.values() for size, _ in series))
         axes.locator_params(nbins=5)
         axes.xaxis.set_major_formatter(lambda value, _: short_number(value))
         describe(axes, "", "Parameters", label)

@@ -149,13 +149,13 @@ def _leaves(
             f"{path}, line {node.start_mark.line + 1}: expected 'key: value', with a space after "
             "the colon."
         )
-    own, seen = [key for key, _ in node.value], set()
+    written, seen = [key for key, _ in node.value], set()
     loader.flatten_mapping(node)
     # Keys merged in with << come first, and give way to the mapping's own.
-    overridden = {str(key.value) for key in own}
+    overridden = {str(key.value) for key in written}
     for key, value in node.value:
         name, line = str(key.value), key.start_mark.line + 1
-        if key not in own and name in overridden:
+        if key not in written and name in overridden:
             continue
         if name in seen:
             raise DenseNASError(f"{path}, line {line}: '{group}{name}' is given twice. Keep one.")

@@ -51,9 +51,9 @@ class Space:
         if not callable(self.factory):
             raise DenseNASError(f"{name} is neither a module nor something that makes one.")
         parameters = _parameters(self.factory)
-        self._takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        self._parameters = {own.name: own for own in parameters if own.kind in named}
+        self._parameters = {each.name: each for each in parameters if each.kind in named}
         self._fixed = {k: v for k, v in task_options.items() if k in self._parameters}
 
     @property

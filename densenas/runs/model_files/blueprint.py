@@ -52,13 +52,13 @@ class Blueprint(Settings):
     def taking(self, example: Any, cost_example: Any = (), *, relaxed: bool = False) -> Self:
         """A `relaxed` model refuses other values than its example's, which then must stay."""
         inputs, names = described(example), list(getattr(example, "names", ())) or None
-        own = self.but(
+        blueprint = self.but(
             inputs=inputs, input_names=names, cost_inputs=described(cost_example) or None
         )
         if all(isinstance(value, Tensor) for value in tree_leaves(example)):
-            return own
-        model = own.supernet() if relaxed else own.original()
-        return own.but(inputs=without_samples(inputs, names, model))
+            return blueprint
+        model = blueprint.supernet() if relaxed else blueprint.original()
+        return blueprint.but(inputs=without_samples(inputs, names, model))
 
     def original(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """The network as the space makes it."""

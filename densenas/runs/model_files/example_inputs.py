@@ -60,8 +60,8 @@ def without_samples(inputs: list[Any], names: list[Any] | None, model: nn.Module
 
     def output(arguments: list[Any]) -> list[Tensor]:
         with seeded(0), mode(model, training=False), torch.no_grad(), quiet_trial():
-            own = placed_like(model, as_arguments(arguments, names))
-            return list(tensors(map_tensors(Tensor.nan_to_num, call(model, own))).values())
+            placed = placed_like(model, as_arguments(arguments, names))
+            return list(tensors(map_tensors(Tensor.nan_to_num, call(model, placed))).values())
 
     inputs = [item if isinstance(item, str) else _blanked(item, (str,)) for item in inputs]
     for index, item in enumerate(inputs):

@@ -78,7 +78,7 @@ class ModelFile:
                 "enlarge. Use densenas.load in Python."
             )
         shape, (value_range, _) = plugin.space_options(), plugin.value_range(model.network, None)
-        options = {key: own for key, own in model.blueprint.options.items() if key not in shape}
+        options = {key: value for key, value in model.blueprint.options.items() if key not in shape}
         blueprint = model.blueprint.but(options=options, task_options=shape)
         model = replace(model, blueprint=blueprint.taking(*plugin.examples() or ()))
         if value_range == UNIT:
@@ -195,9 +195,9 @@ def _rebuilt(
     network = extract(start, genotype, fill=False).eval()
     if len(kinds := {x.dtype for x in state.values() if x.is_floating_point()}) == 1:
         network.to(kinds.pop())
-    for name, own in network.state_dict(keep_vars=True).items():
+    for name, tensor in network.state_dict(keep_vars=True).items():
         if name in state:
-            own.data = own.data.to(state[name].dtype)
+            tensor.data = tensor.data.to(state[name].dtype)
     load_state(network, state, path)
     return network
 

@@ -50,10 +50,10 @@ def compare(
     entries: dict[str, list[Entry]] = {}
     with run.opened(path, changeable=("derive",)):
         for seed in numbers:
-            own, place = run.but(seed=seed), run.path / "seeds" / str(seed)
-            with nullcontext() if seed == numbers[0] else own.opened(place, ("derive",)):
-                for name, derived, result in _networks(own, inherited):
-                    entries.setdefault(name, []).append(_entry(own, derived, result, tests))
+            seeded_run, place = run.but(seed=seed), run.path / "seeds" / str(seed)
+            with nullcontext() if seed == numbers[0] else seeded_run.opened(place, ("derive",)):
+                for name, derived, result in _networks(seeded_run, inherited):
+                    entries.setdefault(name, []).append(_entry(seeded_run, derived, result, tests))
         table = contenders(entries, higher_is_better=run.task.higher_is_better)
         comparison = Comparison(
             run=str(run.path),

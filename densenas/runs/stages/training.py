@@ -82,10 +82,10 @@ def _retraining_loop(derived: DerivationResult, model_seed: int | None, run: Run
     build = blueprint.fresh_start_of if config.retrain.from_scratch else blueprint.start_of
     network = untrained(build(derived.genotype, config.seed + SCRATCH_SEED), derived.genotype)
     if not config.retrain.from_scratch:
-        own, state = network.state_dict(), read_model(run.path / str(derived.model))[1]
-        fitting = {k: v for k, v in state.items() if k in own and own[k].shape == v.shape}
-        network.load_state_dict(own | fitting)
-        if new := sorted({key.rpartition(".")[0] for key in own.keys() - fitting.keys()}):
+        fresh, state = network.state_dict(), read_model(run.path / str(derived.model))[1]
+        fitting = {k: v for k, v in state.items() if k in fresh and fresh[k].shape == v.shape}
+        network.load_state_dict(fresh | fitting)
+        if new := sorted({key.rpartition(".")[0] for key in fresh.keys() - fitting.keys()}):
             where = worded(blueprint.task_options)
             run.session.note(f"New at {where}, and so untrained: {listed(new)}.")
     if model_seed is None:
@@ -129,8 +129,8 @@ def _stage(run: Run, derived: DerivationResult) -> str:
         other: folder.changes(stored["identity"], identity, run.config.defaults())
         for other, stored in others.items()
     }
-    own = next((other for other in others if not changes[other]), None)
-    for other in () if own else others:
+    place = next((other for other in others if not changes[other]), None)
+    for other in () if place else others:
         ended = TrainingResult.find(other) or (other / "failed.txt").exists()
         if not ended and other.name.startswith(stem):
             raise DenseNASError(
@@ -140,12 +140,12 @@ def _stage(run: Run, derived: DerivationResult) -> str:
             )
     paths = (parent / f"{stem}-{number}".removesuffix("-1") for number in count(1))
     free = (p for p in paths if p not in others and not p.with_suffix(".safetensors").exists())
-    own, settings, now = own or next(free), folder.stored(run.path), run.config.flat()
+    place, settings, now = place or next(free), folder.stored(run.path), run.config.flat()
     changed = {key: now[key] for key in now if now[key] != settings.get(key, now[key])}
     places = {key: changed[key] for key in run.plugin.locations if key in changed}
-    if own not in others or others[own].get("places", {}) != places:
-        write_json(own / "settings.json", "training", {"identity": identity, "places": places})
-    stage = f"{derived.name}/{own.name}"
+    if place not in others or others[place].get("places", {}) != places:
+        write_json(place / "settings.json", "training", {"identity": identity, "places": places})
+    stage = f"{derived.name}/{place.name}"
     keys = [key for key in changed if key in places or key in identity.keys() - folder.BY_CONTENT]
     run.write_config(stage, {key: now[key] for key in ("seed", *keys)})
     return stage

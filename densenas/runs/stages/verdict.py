@@ -79,20 +79,22 @@ def contenders(entries: dict[str, list[Entry]], *, higher_is_better: bool) -> li
     """Those that were trained for every seed."""
     ours = [entry.score for entry in entries["searched"]]
 
-    def summarised(name: str, own: list[Entry]) -> Contender:
-        scores = [entry.score for entry in own]
+    def summarised(name: str, seeds: list[Entry]) -> Contender:
+        scores = [entry.score for entry in seeds]
         return Contender(
             name=name,
-            params=round(statistics.fmean(entry.params for entry in own)),
-            multi_adds=round(statistics.fmean(entry.multi_adds for entry in own)),
+            params=round(statistics.fmean(entry.params for entry in seeds)),
+            multi_adds=round(statistics.fmean(entry.multi_adds for entry in seeds)),
             scores=scores,
             mean=statistics.fmean(scores),
             spread=statistics.stdev(scores) if len(scores) > 1 else None,
-            sets={key: statistics.fmean(entry.sets[key] for entry in own) for key in own[0].sets},
+            sets={
+                key: statistics.fmean(entry.sets[key] for entry in seeds) for key in seeds[0].sets
+            },
             lead=None if name == "searched" else lead(ours, scores, higher_is_better),
         )
 
-    return [summarised(name, own) for name, own in entries.items() if len(own) == len(ours)]
+    return [summarised(name, seeds) for name, seeds in entries.items() if len(seeds) == len(ours)]
 
 
 def lead(ours: Sequence[float], theirs: Sequence[float], higher_is_better: bool) -> Lead:

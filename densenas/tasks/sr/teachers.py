@@ -34,10 +34,11 @@ def fitting_range(
 
     bicubic = psnr(Bicubic(scale))
     leads = {
-        own: psnr(InRange(network, *own)) - bicubic for own in ([asked] if asked else USUAL_RANGES)
+        bounds: psnr(InRange(network, *bounds)) - bicubic
+        for bounds in ([asked] if asked else USUAL_RANGES)
     }
     # A network without biases does alike in every range, and then the first one stays.
-    best = next(own for own in leads if leads[own] >= max(leads.values()) - 0.1)
+    best = next(bounds for bounds in leads if leads[bounds] >= max(leads.values()) - 0.1)
     lead, who = leads[best], "teacher" if is_teacher else "trained network"
     verdict = f"{abs(lead):.1f} dB {'over' if lead >= 0 else 'under'} bicubic on a test photograph"
     if asked or lead >= -TOLERATED_DB:

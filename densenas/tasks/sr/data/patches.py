@@ -71,9 +71,9 @@ class Patches:
         side, k = self.side, self.scale
         small, large = (np.empty((batch, n, n, 3), np.uint8) for n in (side, side * k))
         draws = random.random((batch, self.candidates, 5))
-        for row, own in enumerate(draws.tolist()):
-            pool = self.generated if own[0][0] < self.share else self.pairs
-            crops = [self._crop(pool, which, down, across) for _, which, down, across, _ in own]
+        for row, draw in enumerate(draws.tolist()):
+            pool = self.generated if draw[0][0] < self.share else self.pairs
+            crops = [self._crop(pool, which, down, across) for _, which, down, across, _ in draw]
             if len(crops) > 1:
                 crops.sort(key=lambda crop: _detail(crop[0]))
             small[row], large[row] = crops[-1]

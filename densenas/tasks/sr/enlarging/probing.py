@@ -108,14 +108,14 @@ def reach(model: nn.Module, scale: int, grid: int) -> int:
 
 def _reach_along(axis: int, model: nn.Module, scale: int, grid: int) -> int:
     for distance in (MAX_REACH // 8, MAX_REACH // 2, MAX_REACH):
-        room = rounded_up(distance, grid)
-        probe = torch.full((1, 3, 2 * room + grid, 2 * grid), 0.5)
-        probe[:, :, room : room + grid] = torch.nan
+        margin = rounded_up(distance, grid)
+        probe = torch.full((1, 3, 2 * margin + grid, 2 * grid), 0.5)
+        probe[:, :, margin : margin + grid] = torch.nan
         output = model(placed_like(model, probe.transpose(2, axis).contiguous()))
         touched = output.transpose(2, axis).isnan().any(dim=(0, 1, 3)).nonzero() // scale
         if len(touched):
-            spread = max(room - int(touched.min()), int(touched.max()) + 1 - room - grid)
-            if spread < room:
+            spread = max(margin - int(touched.min()), int(touched.max()) + 1 - margin - grid)
+            if spread < margin:
                 return spread
     return MAX_REACH
 

@@ -41,7 +41,9 @@ def crops_panel(
     ]
     truth = "teacher" if teacher else "truth"
     errors = [{k: np.abs(luminance(c[k]) - luminance(c[truth])) for k in networks} for c in made]
-    ceiling = max(math.ceil(max(np.percentile(own["bicubic"], 98) for own in errors)), 1)
+    ceiling = max(
+        math.ceil(max(np.percentile(by_network["bicubic"], 98) for by_network in errors)), 1
+    )
     rows, pictures = [], {}
     for number, ((name, _), crop, error) in enumerate(zip(pairs, made, errors, strict=True), 1):
         psnr = {k: score(crop[k], crop[truth], 0)["psnr"] for k in networks}
