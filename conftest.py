@@ -11,6 +11,8 @@ settings.load_profile("quick")
 # The tests' networks are tiny, and test workers share the cores.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Otherwise ultralytics sends usage events, and installs packages as it runs.
+os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +28,7 @@ def _seeded():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["DENSENAS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["YOLO_CONFIG_DIR"] = str(tmp_path_factory.mktemp("ultralytics"))
 
 
 @pytest.fixture(scope="session")

@@ -74,9 +74,7 @@ def main(steps: int) -> None:
     small = densenas.derive(supernet, task, budget="50%", cost="multi-adds")
     tuned = densenas.retrain(small.model, task, steps=steps, lr=3e-3)
     for name, cost, outcome in [("Dense", small.dense_cost, dense), ("Derived", small.cost, tuned)]:
-        print(
-            f"{name}: {cost.multi_adds:,} multiply-adds, overlap {outcome.metrics['overlap']:.3f}"
-        )
+        print(f"{name}: {cost.multi_adds:,} MACs, overlap {outcome.metrics['overlap']:.3f}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def overview(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Find which connections of a densely connected network are worth their cost.
+    """Architecture search for dense connectivity, and post-training compression.
 
     Example: densenas run
     """

@@ -49,24 +49,14 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "cost": ("derive.cost", str, "NAME", "What the budget counts: params, macs or latency."),
     "runtime": ("derive.runtime", str, "NAME", "Where latency is measured: torch or onnx."),
     "input_size": ("derive.input_size", str, "WxH", "The input at which latency is measured."),
-    "moves": ("derive.moves", str, "A,B", "Of connection, width, heads, branch and rank."),
+    "moves": ("derive.moves", str, "A,B", "What to prune: connection, width, heads, branch, rank."),
     "protect": ("derive.protect", list[str], "NAME", "A module to leave as it is. Repeatable."),
-    "samples": ("derive.samples", int, "N", "The most samples to measure on. Default: 512."),
-    "repair": ("derive.repair", bool, "--repair/--no-repair", "Refit the weights that are kept."),
+    "samples": ("derive.samples", int, "N", "The most calibration samples. Default: 512."),
+    "repair": ("derive.repair", bool, "--repair/--no-repair", "Layer-wise reconstruction."),
     "from_scratch": ("retrain.from_scratch", bool, "--from-scratch/--inherit", "Start afresh."),
 }
 TRAINING = ("space", "weights", "task", "preset", "data", "val", "scale", "steps", "seed", "device")
-RULE = (
-    "threshold",
-    "budget",
-    "cost",
-    "runtime",
-    "input_size",
-    "moves",
-    "protect",
-    "samples",
-    "repair",
-)
+RULE = tuple(name for name, (key, *_) in _SETTINGS.items() if key.startswith("derive."))
 
 
 def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., None]]:

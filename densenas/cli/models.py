@@ -131,9 +131,9 @@ def info(
         Path | None, Option(metavar="FILE", help="With --space: count this genotype.")
     ] = None,
 ) -> Output:
-    """Count connections, parameters and multiply-adds.
+    """Count connections, parameters and multiply-accumulates (MACs).
 
-    Multiply-adds are for a 720p picture, or for one sample of your own task.
+    MACs are for a 720p picture, or for one sample of your own task.
 
     Example: densenas info --space asdcb --preset paper
     """

@@ -15,6 +15,7 @@ Tests = Annotated[
     list[Path] | None,
     Option("--test", metavar="DIR", help="Also score finished networks here. Repeatable."),
 ]
+_TASK = "The run's task, if it is your own code."
 _CROPS = "Show your images in the report, or no images. Default: embedded photographs alone."
 Crops = Annotated[bool | None, Option("--crops/--no-crops", help=_CROPS, show_default=False)]
 
@@ -60,7 +61,7 @@ def derive(
     run: Run = None,
     front: Annotated[bool, Option("--front", help="Size against quality at ten budgets.")] = False,
 ) -> Output:
-    """Make a genotype and a model from a finished search.
+    """Prune a finished search, or any model, to a threshold or budget.
 
     With no rule it uses the search's. A --model, or a --space with its --weights, needs no
     search, and goes to its budget in a new run.
@@ -163,9 +164,7 @@ def report(
         list[Path] | None, Option(metavar="DIR", help="Test images to score and crop. Repeatable.")
     ] = None,
     space: ModelSpace = None,
-    task: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="The run's task, if it is your own code.")
-    ] = None,
+    task: Annotated[str | None, Option(metavar="FILE.py:NAME", help=_TASK)] = None,
     device: Device = "auto",
     crops: Crops = None,
     overwrite: Overwrite = False,

@@ -30,7 +30,7 @@ def show_size(size: NetworkSize) -> None:
     pairs = [
         ("Connections", size.dense_connections, size.connections),
         ("Parameters", size.dense_params, size.params),
-        ("Multiply-adds", size.dense_multi_adds, size.multi_adds),
+        ("MACs", size.dense_multi_adds, size.multi_adds),
     ]
     show_table(
         ["", "Dense", "Kept", "Share"],
@@ -85,7 +85,7 @@ def show_front(front: Front, run: Path | None, against: str) -> None:
         [*map(p.get, keys), p["metrics"][front.metric], *([p["seconds"] * 1000] if timed else [])]
         for p in front.points
     ]
-    head = ["Budget", "Parameters", "Multiply-adds", "Connections", front.metric, *["ms"] * timed]
+    head = ["Budget", "Parameters", "MACs", "Connections", front.metric, *["ms"] * timed]
     show_table(head, rows)
     say(f"\nOn the validation samples{against}, with no retraining.")
     say(f"Chart and JSON: {Path(run or '', front.folder)}")
@@ -142,8 +142,8 @@ def show_cards(cards: list[Card]) -> None:
         + [f"{card.psnr[name]:.2f}" for name in sets]
         for card in cards
     ]
-    show_table(["Model", "Scale", "Parameters", "Multiply-adds", *sets], rows)
-    say("\nMultiply-adds are for a 720p picture, and scores are PSNR in dB on clean input.")
+    show_table(["Model", "Scale", "Parameters", "MACs", *sets], rows)
+    say("\nMACs are for a 720p picture, and scores are PSNR in dB on clean input.")
     say("The -photo models are for JPEG and other lossy files, and upscale picks them for those.")
     for data in dict.fromkeys(card.data for card in cards):
         say(f"Data of {', '.join(card.name for card in cards if card.data == data)}: {data}")

@@ -89,7 +89,6 @@ class TerminalSession(Session):
         self._said: set[str] = set()
         self._began: tuple[float, int] | None = None
         self._last_line = 0.0
-        self._figures = ""
 
     def note(self, *messages: str) -> None:
         for message in (m for m in messages if m and m not in self._said):
@@ -100,15 +99,11 @@ class TerminalSession(Session):
         self._show(what, done, total, "", newsworthy=False)
 
     def progress(self, progress: "Progress") -> None:
-        if progress.history:
-            metrics = list(progress.history[-1]["metrics"].items())[:2]
-            self._figures = f"validation{self.against and f'{self.against}:'} " + "  ".join(
-                f"{k} {v:.4g}" for k, v in metrics
-            )
-        else:
-            self._figures = ""
+        latest = progress.history[-1]["metrics"] if progress.history else {}
+        scores = "  ".join(f"{name} {value:.4g}" for name, value in list(latest.items())[:2])
+        figures = scores and f"validation{self.against and f'{self.against}:'} {scores}"
         news = progress.metrics is not None
-        self._show(progress.stage.capitalize(), progress.step, progress.steps, self._figures, news)
+        self._show(progress.stage.capitalize(), progress.step, progress.steps, figures, news)
 
     def close_bar(self) -> None:
         if self._bar is not None:

@@ -125,6 +125,6 @@ def _refuse_contradictions(run: Run, blueprint: Blueprint, given: Overrides) -> 
     for option, value in run.config.options.items():
         if (asked := given.get(f"space.{option}")) and value != actual.get(option):
             raise DenseNASError(
-                f"{asked.origin}: the model has space.{option} = {actual.get(option)}, not {value}. "
-                "Drop it, or search for another network with 'densenas run'."
+                f"{asked.origin}: the model has space.{option} = {actual.get(option)}, not {value}."
+                " Drop it, or search for another network with 'densenas run'."
             )

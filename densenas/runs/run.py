@@ -81,12 +81,8 @@ class Run:
     @cached_property
     def retraining_task(self) -> BaseTask:
         values, keys = self.config.located(), self.plugin.retraining_keys
-        replaced = {key: values[other] for key, other in keys.items() if values[other] is not None}
-        return (
-            Run(Config.of(values | replaced), self.session, self.start).task
-            if replaced
-            else self.task
-        )
+        new = {key: values[other] for key, other in keys.items() if values[other] is not None}
+        return Run(Config.of(values | new), self.session, self.start).task if new else self.task
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -273,10 +269,8 @@ class Run:
     def _bare(self) -> Blueprint:
         """A model keeps its range, and under a task that gives no shape, its shape too."""
         space: Any = {"space": self.config.space["name"], "options": self.config.options}
-        bare, asked = (
-            Blueprint(**space, task_options=self.plugin.space_options()),
-            self.config.range,
-        )
+        bare = Blueprint(**space, task_options=self.plugin.space_options())
+        asked = self.config.range
         if self.start:
             first = self.start.model.blueprint
             bare = bare if bare.task_options else first.but(**space, value_range=None)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from densenas.runs.configuration.config import Config
 from densenas.runs.folder import START
@@ -20,7 +19,7 @@ def leading(session: Session) -> Iterator[None]:
     """Only rank 0 enters. The other ranks serve its calls of `train`, and then exit."""
     ranks.join()
     if ranks.rank() > 0:
-        while job := _broadcast(None):
+        while job := ranks.from_first(None):
             settings, path, make_loop, checkpoint = job
             config, start = Config.of(settings), None
             if config.model is not None:
@@ -33,14 +32,14 @@ def leading(session: Session) -> Iterator[None]:
         yield
     finally:
         if not session.is_training:  # A training that fails or stops does so on every rank.
-            _broadcast(None)
+            ranks.from_first(None)
 
 
 def train(
     run: Run, make_loop: Callable[[Run], Loop], checkpoint: Path, callbacks: Sequence[Callback]
 ) -> tuple[Loop, Outcome]:
     """Runs a loop on every rank. `make_loop` must pickle."""
-    _broadcast((run.config.located(), run.path, make_loop, checkpoint))
+    ranks.from_first((run.config.located(), run.path, make_loop, checkpoint))
     run.session.is_training = True
     loop = make_loop(run)
     outcome = _run_loop(loop, run.session, checkpoint, [run.session.progress, *callbacks])
@@ -51,7 +50,3 @@ def train(
 def _run_loop(loop: Loop, session: Session, file: Path, callbacks: Sequence[Callback]) -> Outcome:
     with session.saving_first():
         return loop.run(callbacks, file, session.should_stop)
-
-
-def _broadcast(job: Any) -> Any:
-    return ranks.on_first(lambda: job)

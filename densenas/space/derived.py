@@ -20,6 +20,7 @@ from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
 
 _GENOTYPE = "densenas_genotype"
+_BUILT_INS = int, float, bool, len, min, max
 
 
 def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Module:
@@ -87,14 +88,7 @@ def _without_junctions(supernet: fx.GraphModule, genotype: Genotype) -> fx.Graph
     for node in reversed(dead):
         graph.erase_node(node)
     for node in graph.nodes:  # unpickling traces again, and must not step into plain Python
-        is_python = isinstance(node.target, FunctionType) or node.target in (
-            int,
-            float,
-            bool,
-            len,
-            min,
-            max,
-        )
+        is_python = isinstance(node.target, FunctionType) or node.target in _BUILT_INS
         if is_python and not node.target.__module__.startswith("torch"):
             node.meta["is_wrapped"] = True
     derived = fx.GraphModule(module, graph, type(module).__name__)
@@ -125,7 +119,7 @@ def untrained(model: nn.Module, genotype: Genotype) -> nn.Module:
 
 
 def _first_weight(layer: nn.Module) -> Tensor:
-    """That of a thin layer's bottleneck, if it has one."""
+    """Of a low-rank factorisation, that of the factor which reads the input."""
     return [part for part in layer.modules() if isinstance(part, PLAIN_LAYERS)][-1].weight
 
 

@@ -66,7 +66,7 @@ class BaseTask(ABC):
 
     @abstractmethod
     def example(self) -> tuple[Any, ...]:
-        """Arguments at which multiply-adds are counted. Large ones can be on the meta device."""
+        """Arguments at which MACs are counted. Large ones can be on the meta device."""
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -2,18 +2,15 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from densenas.errors import DenseNASError
 from densenas.tasks.base import Batch, batch_size, take_samples
 from densenas.training.devices import pick_device
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -72,17 +69,9 @@ def copy_first(tensors: Sequence[Tensor]) -> None:
             dist.broadcast(tensor.detach(), 0)
 
 
-def on_first(work: Callable[[], T]) -> T:
-    """Rank 0 does the work, and every rank gets its result or its refusal."""
-    if world_size() == 1:
-        return work()
-    outcome: list[Any] = [None, None]
-    if rank() == 0:
-        try:
-            outcome[0] = work()
-        except DenseNASError as error:
-            outcome[1] = str(error)
-    dist.broadcast_object_list(outcome, 0, device=torch.device("cpu"))
-    if outcome[1] is not None:
-        raise DenseNASError(outcome[1])
-    return outcome[0]
+def from_first(value: Any) -> Any:
+    """Every rank gets rank 0's `value`, which must pickle."""
+    held = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(held, 0, device=torch.device("cpu"))
+    return held[0]

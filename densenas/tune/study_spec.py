@@ -12,7 +12,7 @@ from densenas.runs.configuration.overrides import Given, Overrides, from_file, g
 from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.shrinking.budget import Budget
-from densenas.tune.ranges import Range, parse_range, usual_ranges
+from densenas.tune.value_ranges import Range, parse_range, usual_ranges
 
 _RULES = {"derive.threshold", "derive.budget"}
 _COMMON_GROUND = {

@@ -10,15 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from densenas.viz.canvas import printable
-from densenas.viz.figure import (
-    COLUMN,
-    DASHED,
-    Files,
-    describe,
-    encoded,
-    legend_below,
-    styled,
-)
+from densenas.viz.figure import COLUMN, DASHED, Files, describe, encoded, legend_below, styled
 from densenas.viz.style import BLUE, INK, MUTED, ORANGE, OTHERS, short_number
 
 Shares = Mapping[str, Mapping[str, float]]

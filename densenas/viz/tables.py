@@ -16,7 +16,6 @@ ROW = 15
 BAR = 56
 GAP = 12
 HEADING = 64
-ASPECT = 1.0
 FEWEST_ROWS = 40
 """A table of more rows than this may run on in further columns."""
 MOST_REASONS = 8
@@ -62,7 +61,7 @@ def draw_layers(
     canvas: Canvas, layers: Sequence[KeptLayer], totals: Mapping[str, Kept] | None = None
 ) -> Point:
     """Returns the size. `totals` has the whole network's `params` and `multi_adds`."""
-    measures = {"params": "Parameters", "multi_adds": "Multiply-adds"}
+    measures = {"params": "parameters", "multi_adds": "MACs"}
     costs: dict[str, list[Kept]] = {m: [getattr(x, m) for x in layers] for m in measures}
     totals = totals or {m: (sum(a for a, _ in c), sum(b for _, b in c)) for m, c in costs.items()}
     shown = [measure for measure in measures if totals[measure][1]]
@@ -82,7 +81,7 @@ def draw_layers(
         rows.append([*row, _Cell(_remarks(layer, reasons), colour=style.MUTED)])
     kept = [
         f"{style.short_number(now, 3)} of {style.short_number(before, 3)} "
-        f"{measures[measure].lower()} ({now / before:.0%})"
+        f"{measures[measure]} ({now / before:.0%})"
         for measure in shown
         for now, before in [totals[measure]]
     ]
@@ -90,7 +89,8 @@ def draw_layers(
     notes += [f"pinned {n}: {reason}" for n, reason in enumerate(reasons[:MOST_REASONS], 1)]
     if len(reasons) > MOST_REASONS:
         notes.append(f"The result's layers give {len(reasons) - MOST_REASONS} more reasons.")
-    head = [shared or "Layer", "Inputs", "Outputs", *(measures[measure] for measure in shown), ""]
+    titles = [measures[measure][0].upper() + measures[measure][1:] for measure in shown]
+    head = [shared or "Layer", "Inputs", "Outputs", *titles, ""]
     return _draw(canvas, 0, "What each layer kept", "  ·  ".join(kept), head, rows, notes)
 
 
@@ -162,7 +162,7 @@ def _draw(
     width = sum(widths) + GAP
     columns = min(
         range(1, math.ceil(len(rows) / FEWEST_ROWS) + 1),
-        key=lambda n: abs(math.log(n * width / (HEADING + ROW * len(rows) / n) / ASPECT)),
+        key=lambda n: abs(math.log(n * width / (HEADING + ROW * len(rows) / n))),
     )
     length = math.ceil(len(rows) / columns)
     canvas.text((4, top - 14), title, 16, style.INK, bold=True)

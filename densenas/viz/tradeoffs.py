@@ -4,15 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from densenas.viz.canvas import Point, printable
-from densenas.viz.figure import (
-    COLUMN,
-    DASHED,
-    Files,
-    describe,
-    encoded,
-    legend_below,
-    styled,
-)
+from densenas.viz.figure import COLUMN, DASHED, Files, describe, encoded, legend_below, styled
 from densenas.viz.style import BLUE, INK, MUTED, ORANGE, short_number
 
 _MARKS: dict[str, dict[str, Any]] = {

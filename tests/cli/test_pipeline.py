@@ -2,6 +2,9 @@ import csv
 import json
 import subprocess
 import sys
+import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import onnxruntime
@@ -25,7 +28,7 @@ def test_search_derive_retrain_and_plot_as_typed(densenas, pictures, space):
     derived = densenas("derive")
     (run,) = Path("runs").iterdir()
     assert f"Using the newest run, {run}" in derived.err
-    assert "Multiply-adds" in derived.out
+    assert "MACs" in derived.out
     assert densenas("retrain", "--json").json["retrained"]["steps"] == 4
     assert "<svg" in Path(densenas("plot", "--json").json["picture"]).read_text()
     assert densenas("info", "--json").json["params"] == parameter_count(library.load(run))
@@ -148,9 +151,24 @@ def test_the_front_runs_from_the_smallest_to_dense(densenas, run):
     assert Image.open(run / "front" / "front.png").width > 300
 
 
-def test_a_latency_budget_prints_the_measured_speed_up(densenas, run):
-    rule = ("--budget", "100%", "--cost", "latency", "--input-size", "16x16")
-    assert "1.00 times as fast" in densenas("derive", *rule).out
+def test_a_latency_budget_prints_the_measured_speed_up(densenas, run, monkeypatch):
+    """On a clock by which a convolution takes as long as its MACs, and all else no time."""
+    now, convolve = [0.0], torch.nn.functional.conv2d
+
+    def timed(x, weight, *args, **kwargs):
+        output = convolve(x, weight, *args, **kwargs)
+        now[0] += 1e-7 * output.numel() * weight[0].numel()
+        return output
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", timed)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timeit, "repeat", partial(timeit.repeat, timer=time.perf_counter))
+    monkeypatch.setenv("DENSENAS_CACHE", "cache")
+    rule = ("--budget", "60%", "--cost", "latency", "--input-size", "16x16")
+    derived = densenas("derive", *rule, "--json").json["derived"]
+    speed_up = derived["dense_multi_adds"] / derived["multi_adds"]
+    assert 1 / 0.6 <= speed_up < 2
+    assert f"{speed_up:.2f} times as fast" in densenas("derive", *rule).out
 
 
 def test_compare_trains_controls_of_equal_cost_and_resumes(densenas, run):

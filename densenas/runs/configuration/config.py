@@ -14,15 +14,7 @@ from densenas.errors import DenseNASError, suggestion
 from densenas.graph.nested import tree_map_only
 from densenas.runs import user_code
 from densenas.runs.configuration import overrides
-from densenas.runs.configuration.overrides import (
-    Given,
-    Overrides,
-    flatten,
-    group,
-    nest,
-    overlay,
-    value_of,
-)
+from densenas.runs.configuration.overrides import Given, Overrides, flatten, group, value_of
 from densenas.runs.configuration.spaces import Space
 from densenas.runs.configuration.tasks import DEFAULT_TASK, plugin_class
 from densenas.settings import SettingError, Settings
@@ -72,7 +64,7 @@ class Config(Settings):
 
     @staticmethod
     def of(flat: Flat) -> "Config":
-        return _with_keys_of(plugin_class(flat["task"]))(**nest(flat))
+        return _with_keys_of(plugin_class(flat["task"]))(**overrides.nest(flat))
 
     @staticmethod
     def resolve(given: Overrides, stored: Flat = _NONE, task_options: Flat = _NONE) -> "Config":
@@ -116,7 +108,7 @@ def _with_keys_of(plugin: type[TaskPlugin]) -> Any:
 
 
 def as_yaml(flat: Flat) -> str:
-    values = nest(flat)
+    values = overrides.nest(flat)
     ordered = {key: values[key] for key in (*Config.model_fields, *values) if key in values}
     return yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True)
 
@@ -152,7 +144,7 @@ def _resolve(given: Overrides, stored: Flat, task_options: Flat) -> Config:
     # A group whose keys are all commented out is no error.
     groups = {key for key in fields if isinstance(fields[key].default, Settings | dict)}
     given = {key: g for key, g in given.items() if not (key in groups and g.value is None)}
-    config = Config.of({key: g.value for key, g in overlay(base, given).items()} | code)
+    config = Config.of({key: g.value for key, g in overrides.overlay(base, given).items()} | code)
     space = Space(code["space.name"], config.plugin.space_options() or task_options)
     options = space.checked(config.options)
     values = tree_map_only(Path, absolute, config.model_dump())

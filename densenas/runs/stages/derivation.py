@@ -21,7 +21,7 @@ from densenas.viz.graphs import plot
 
 _AXES = {
     "params": ("params", "Parameters"),
-    "multi-adds": ("multi_adds", "Multiply-adds"),
+    "multi-adds": ("multi_adds", "MACs"),
     "latency": ("seconds", "Latency (s)"),
 }
 

@@ -23,7 +23,7 @@ from densenas.space.relaxing.working_copy import WorkingCopy
 
 @dataclass
 class Explorer:
-    working_copy: WorkingCopy
+    replica: WorkingCopy
     example: Example
     excluded: Callable[[str], bool]
     chosen: Callable[[str], bool]
@@ -51,18 +51,18 @@ class Explorer:
 
     def _survey(self) -> set[str]:
         """Traces through all that has submodules, to see which are worth opening."""
-        modules = self.working_copy.model.named_modules()
+        modules = self.replica.model.named_modules()
         opened = {path for path, module in modules if any(module.children())}
         opened = {path for path in opened if self._can_open(path)} | {""}
         while True:
-            trace = self.working_copy.trace(self.example, opened, training=False)
+            trace = self.replica.trace(self.example, opened, training=False)
             trace.leaking |= trace.concatenating
             # Problems matter only in modules that stay open, unless they end the run.
             if trace.calls:
                 trace.problems.clear()
             if not self._adjust(opened, [trace]):
                 break
-        sites, skipped = find_sites(merge([trace]), self.working_copy.model, trace.uses)
+        sites, skipped = find_sites(merge([trace]), self.replica.model, trace.uses)
         self.skipped |= skipped
         unwanted = [site.name for site in sites if not self.chosen(site.name)]
         unwanted += sorted(filter(self.excluded, trace.concatenating))
@@ -97,23 +97,23 @@ class Explorer:
         return not any(
             outer in self.untraceable
             or self.excluded(outer)
-            or isinstance(self.working_copy.model.get_submodule(outer), whole)
+            or isinstance(self.replica.model.get_submodule(outer), whole)
             for outer in ancestors(path)[1:]
         )
 
     def _both_modes(self, example: Example, opened: set[str]) -> list[Trace]:
-        evaluating = self.working_copy.trace(example, opened, training=False)
-        training = self.working_copy.trace(example, opened, training=True)
+        evaluating = self.replica.trace(example, opened, training=False)
+        training = self.replica.trace(example, opened, training=True)
         if not training.calls:  # BatchNorm cannot train on a single value.
-            training = self.working_copy.trace(example.resized(batch=2), opened, training=True)
+            training = self.replica.trace(example.resized(batch=2), opened, training=True)
         return [evaluating, training] if training.calls else [evaluating]
 
     def _widen(self, traces: list[Trace], probe: Example, opened: set[str]) -> fx.Graph | None:
         """Adds the probe's traces, if they take new paths through the same layers."""
-        new = [self.working_copy.trace(probe, opened, training=False)]
+        new = [self.replica.trace(probe, opened, training=False)]
         if new[0].problems or _path(new[0]) in map(_path, traces):
             return None
-        new.append(self.working_copy.trace(probe, opened, training=True))
+        new.append(self.replica.trace(probe, opened, training=True))
         pairs = zip(new, traces[:2], strict=False)
         new = [
             a for a, b in pairs if not a.problems and not a.leaking - b.leaking and a.uses == b.uses

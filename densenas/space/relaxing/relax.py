@@ -90,12 +90,12 @@ def skipped(relaxed: nn.Module) -> dict[str, str]:
 
 
 def _relax(
-    working_copy: WorkingCopy,
+    replica: WorkingCopy,
     example: Example,
     excluded: Callable[[str], bool],
     chosen: Callable[[str], bool],
 ) -> fx.GraphModule:
-    model = working_copy.model
+    model = replica.model
     try:
         example = _in_its_precision(model, example)
         expected = equivalence.run(model, example, training=False)
@@ -104,7 +104,7 @@ def _relax(
             f"The model does not run on the example input: {describe(error)}. "
             "Give an input of the shape, type and device that it takes."
         ) from error
-    explorer = Explorer(working_copy, example, excluded, chosen)
+    explorer = Explorer(replica, example, excluded, chosen)
     graph, traces = explorer.run()
 
     uses = weight_uses(traces)

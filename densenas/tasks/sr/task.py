@@ -31,7 +31,7 @@ _MOST_VALIDATED = 100
 
 
 def example_720p(scale: int) -> tuple[Tensor]:
-    """The input that makes a 720p picture, at which the literature counts multiply-adds."""
+    """The input that makes a 720p picture, at which the literature counts MACs."""
     return (torch.empty(1, 3, 720 // scale, 1280 // scale, device="meta"),)
 
 

@@ -24,7 +24,7 @@ Reductions = dict[Scene, dict[Path, Path]]
 
 
 @dataclass(frozen=True)
-class Original:
+class SourceImage:
     name: str
     path: Path
     small: Path | None
@@ -36,7 +36,7 @@ class Original:
 
 @dataclass(frozen=True)
 class FolderLayout:
-    originals: list[Original]
+    originals: list[SourceImage]
     has_small_folders: bool
     notes: list[str]
 
@@ -56,13 +56,13 @@ def find_layout(folder: Path, scale: int) -> FolderLayout:
         scene: [path for path in paths if "gtmod" in path.parent.name.lower()] or paths
         for scene, paths in large.items()
     }
-    originals: list[Original] = []
+    originals: list[SourceImage] = []
     for scene, paths in chosen.items():
         apart = _best_reduction(small.get(scene, {}), scale)
         reduction = apart or _best_reduction(beside.get(scene, {}), scale)
         bare = _bare(scene)
         namesakes = tuple(names[path] for path in chosen.get(bare, []) if bare != scene)
-        originals += (Original(names[p], p, reduction, not apart, namesakes) for p in paths)
+        originals += (SourceImage(names[p], p, reduction, not apart, namesakes) for p in paths)
     if uncropped := [names[p] for key in large for p in large[key] if p not in chosen[key]]:
         notes.append(f"Passed over for their namesakes in GTmod: {listed(uncropped)}.")
     lone = (path for scene in small if scene not in large for path in small[scene])

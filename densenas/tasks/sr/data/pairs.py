@@ -11,7 +11,7 @@ import numpy as np
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import crop_to_multiple, reduce
-from densenas.tasks.sr.data.folders import Original
+from densenas.tasks.sr.data.folders import SourceImage
 from densenas.tasks.sr.data.thumbnails import related, thumbnail
 from densenas.tasks.sr.formats.reading import read_rgb, read_rgb_alike
 
@@ -58,7 +58,7 @@ class PairSource(Protocol):
 class Files:
     """An original on disk, with the small image that came with it or else a bicubic one."""
 
-    original: Original
+    original: SourceImage
 
     def stamp(self) -> str:
         paths = filter(None, (self.original.path, self.original.small))

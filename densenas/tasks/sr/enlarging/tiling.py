@@ -14,15 +14,8 @@ from densenas.deploy.onnx_runtime import in_onnx_runtime
 from densenas.errors import Diverged
 from densenas.graph.running import MemoryFormat, placed_like
 from densenas.tasks.sr.data.cache import Progress
-from densenas.tasks.sr.enlarging.probing import (
-    ODD_SIDE,
-    Cuts,
-    cuts,
-    evaluating,
-    noise,
-    rounded_up,
-    size_multiple,
-)
+from densenas.tasks.sr.enlarging import probing
+from densenas.tasks.sr.enlarging.probing import ODD_SIDE, Cuts, evaluating, noise, rounded_up
 from densenas.tasks.sr.formats.reading import white_of
 
 _WHOLE_PIXELS = 384**2
@@ -36,7 +29,7 @@ _ONNX_TILE = 144
 """Its activations stay in the CPU's cache, which saves more than the extra overlap costs."""
 
 _WORTH_TRACING = 8e10
-"""Pixels × parameters, about the multiply-adds, from which ONNX Runtime repays its start on one
+"""Pixels × parameters, about the MACs, from which ONNX Runtime repays its start on one
 thread. More threads hasten the network and not the start."""
 
 Network = Callable[[np.ndarray], np.ndarray]
@@ -57,7 +50,7 @@ class Enlarger:
         self.scale = scale
         self.tile = tile
         with evaluating(model):
-            self.multiple = size_multiple(model, scale)
+            self.multiple = probing.size_multiple(model, scale)
         example = placed_like(model, noise(ODD_SIDE * self.multiple))
         self.model = for_inference(model, example) if frozen else model
         self._layout = MemoryFormat(self.model, (example,), modes=[False])
@@ -87,7 +80,7 @@ class Enlarger:
     @cached_property
     def _cuts(self) -> Cuts:
         with evaluating(self.model):
-            return cuts(self.model, self.scale, self.multiple)
+            return probing.cuts(self.model, self.scale, self.multiple)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         height, width, channels = pixels.shape
