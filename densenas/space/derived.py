@@ -13,6 +13,7 @@ from densenas.graph.copying import copied
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.channelwise import select_channels
 from densenas.space.genotype import Genotype, State, States
+from densenas.space.host_libraries import adapt_to_library
 from densenas.space.junction import Junction, Layer
 from densenas.space.origin import mark_origin, notes, origin_of
 from densenas.space.surgery import narrow, narrowed_supernet, replace_layers, resize_calls
@@ -56,6 +57,7 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         narrow(network, changes)
         replace_layers(network, changes, fill=fill)
         resize_calls(network, changes)
+        adapt_to_library(network, model, changes)
     mark_origin(network, origin_of(model))
     return mark(network, genotype)
 

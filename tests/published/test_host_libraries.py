@@ -1,0 +1,85 @@
+"""The commands' adapters for other libraries, and those libraries' methods on a shrunk model."""
+
+import copy
+import json
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import densenas
+
+from commands import write_pictures
+from tiny_transformers import sentences
+from toys import parameter_count
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_pictures(Path("images"), 8)
+    Path("texts.txt").write_text("\n".join(sentences(48)))
+
+
+@pytest.fixture
+def ultralytics(monkeypatch):
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")
+    library = pytest.importorskip("ultralytics")
+    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *_: None)  # a download
+    return library
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_efficientnet", "mobilenetv3_small_050"])
+def test_timm_builds_a_new_head_on_the_narrower_features(name):
+    model = pytest.importorskip("timm").create_model(name, num_classes=10).eval()
+    x = torch.randn(16, 3, *[160 if "vit" in name else 32] * 2)
+    small = densenas.shrink(model, x.split(8), budget="25%", moves="width,heads").model
+    features = small.forward_features(x[:2])
+    assert model.num_features > small.num_features == features.shape[-1 if "vit" in name else 1]
+    small.reset_classifier(3)
+    assert small(x[:2]).shape == (2, 3)
+
+
+def lively_yolo(ultralytics, name):
+    """With the norms' default statistics, the picture would fade out before the head."""
+    yolo = ultralytics.YOLO(f"{name}.yaml")
+    for norm in yolo.model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 1.0
+    yolo.model.train()(torch.rand(16, 3, 64, 64))
+    yolo.model.eval()
+    return yolo
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolov8n-pose"])
+def test_a_shrunk_yolo_fuses_predicts_exports_and_trains_at_its_size(ultralytics, name):
+    yolo, x = lively_yolo(ultralytics, name), torch.rand(2, 3, 64, 64)
+    seed = int(os.environ.get("SEED", 0))
+    small = densenas.shrink(yolo.model, list(torch.rand(2, 8, 3, 64, 64)), budget="30%", seed=seed)
+    yolo.model = pickle.loads(pickle.dumps(small.model))
+    expected = yolo.model(x)[0].detach()
+    fused = copy.deepcopy(yolo.model).fuse()
+    assert fused.is_fused()
+    torch.testing.assert_close(fused(x)[0], expected, atol=0.05, rtol=1e-3)
+    assert len(copy.deepcopy(yolo).predict("images/0.png", imgsz=64, conf=0)[0].boxes)
+    session = onnxruntime.InferenceSession(yolo.export(format="onnx", imgsz=64, simplify=False))
+    (exported,) = session.run(None, {"images": x[:1].numpy()})
+    np.testing.assert_allclose(exported, expected[:1], atol=0.05, rtol=1e-3)
+
+    Path("labels").mkdir()
+    for number in range(8):
+        points = " 0.5 0.5 2" * 17 * ("pose" in name)
+        Path(f"labels/{number}.txt").write_text(f"0 0.5 0.5 0.5 0.5{points}")
+    data = {"path": str(Path.cwd()), "train": "images", "val": "images", "kpt_shape": [17, 3]}
+    Path("data.yaml").write_text(json.dumps(data | {"nc": small.model.yaml["nc"]}))
+    options = {"imgsz": 64, "batch": 4, "workers": 0, "plots": False, "project": Path.cwd()}
+    yolo.train(data="data.yaml", epochs=1, amp=False, nbs=4, **options)
+    assert parameter_count(yolo.model) == small.cost.params
+    assert not yolo.model.model[0].conv.weight.equal(small.model.model[0].conv.weight.half())
+    assert 0 <= yolo.val(data="data.yaml", **options).box.map <= 1
