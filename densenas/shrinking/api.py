@@ -10,6 +10,7 @@ from torch import nn
 from densenas.shrinking.calibration.samples import Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.portable import PortableShrinker
 from densenas.shrinking.result import Derivation
 from densenas.training.hyperparameters import TrainSettings
 from densenas.training.progress import Callback
@@ -20,6 +21,7 @@ def shrink(
     data: Data,
     *,
     budget: str | float,
+    portable: bool = False,
     steps: int = 0,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -32,6 +34,8 @@ def shrink(
         data: a task, or any iterable of unlabelled batches. A dict is passed by keyword. A tuple
             fills the required arguments of `forward`, and its other items are passed over.
         budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
+        portable: for a model of transformers, keep to sizes that its config describes, so that
+            `save_pretrained` writes what loads without densenas.
         steps: of training afterwards, on the task's loss or else to match the original.
         rule: `cost` (`params`, `macs` or `latency`), `runtime`, `target_device`, `input_size`,
             `moves`, `protect`, `samples` and `repair`, as in a configuration's `derive` group.
@@ -44,7 +48,8 @@ def shrink(
     """
     asked = Rule(budget=str(budget), **rule)
     steps = TrainSettings(steps=steps).steps  # refused now if bad, and not after the work
-    shrinker = Shrinker(model, data, seed, device, callbacks, keep_class=True)
+    kind = PortableShrinker if portable else Shrinker
+    shrinker = kind(model, data, seed, device, callbacks, keep_class=True)
     return _warned(shrinker.derive(asked.resolved(None)[0], steps), [])
 
 
