@@ -84,7 +84,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
                 flags["search.steps"] = flags["retrain.steps"]
             files = map(from_file, values.get("config") or ())
             given = functools.reduce(overlay, [*files, from_flags(flags, values.get("set") or ())])
-            session = TerminalSession(_seconds(values.get("max_time")))
+            session = TerminalSession(seconds(values.get("max_time"), "--max-time"))
             values |= {"given": given, "session": session}
             try:
                 with session.listening(), results_only():
@@ -122,7 +122,7 @@ def _annotation(kind: Any, placeholder: str, explanation: str, *flags: str) -> A
     return Annotated[kind | None, Option(*flags, metavar=placeholder, help=explanation)]
 
 
-def _seconds(duration: str | None) -> float:
+def seconds(duration: str | None, flag: str) -> float:
     if duration is None:
         return math.inf
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration):
@@ -130,6 +130,4 @@ def _seconds(duration: str | None) -> float:
         return sum(part * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=True))
     if plain := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", duration.lower()):
         return float(plain[1]) * {"m": 60, "h": 3600, "d": 86400}.get(plain[2], 1)
-    raise DenseNASError(
-        f"--max-time takes a time such as 90s, 30m, 4h or 3:55:00, not '{duration}'."
-    )
+    raise DenseNASError(f"{flag} takes a time such as 90s, 30m, 4h or 3:55:00, not '{duration}'.")

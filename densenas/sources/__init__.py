@@ -1,0 +1,1 @@
+"""Models by name and data by path, as the commands `accelerate` and `shrink` take them."""
