@@ -1,0 +1,79 @@
+"""One class for each sample. The drop is in accuracy, estimated with no labels.
+
+If the original's probabilities p are right, changing its answer a to b loses p(a) − p(b). Counting
+every changed answer would be three times too much, since most are near ties. Two things are added:
+a temperature that makes p right, and jitter that makes the estimate steady.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from densenas.graph.nested import TreePath
+from densenas.quality.distributions import Distribution, SoftmaxMeasure
+from densenas.quality.measure import Observation, in_points
+from densenas.quality.outputs import Outputs
+
+CALIBRATED_MARGIN = 6.0
+"""A model whose median gap between its two largest logits is this needs no temperature. By the
+labels of four networks, the best one grew as the root of that gap. With 4 the estimate was right
+for large drops, but a quarter too low for those near a point."""
+JITTER = 0.5
+"""Added to both models' calibrated logits alike, so that near ties count in part. It takes a
+quarter off the standard error. More would count a mere loss of confidence as a loss of accuracy."""
+RIVALS, MOST_DRAWS, DRAWS_PER_SAMPLE = 6, 64, 4096
+
+
+class Classes(SoftmaxMeasure):
+    name, ruinous_drop = "classes", 0.07
+
+    def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
+        super().__init__(path, seen)
+        best = torch.cat([self.real_logits(own).topk(2).values for own in seen])
+        margin = float((best[:, 0] - best[:, 1]).median())
+        self.calibration = min(max((margin / CALIBRATED_MARGIN) ** 0.5, 1e-3), 4.0)
+        """The temperature at which the original's softmax stands for the labels."""
+
+    def answers(self, ours: Tensor, reference: Distribution) -> tuple[Tensor, ...]:
+        """The few classes that either model may choose, (samples, positions, rivals), and for
+        each jitter their probabilities and both models' choices, with the draws in front."""
+        theirs = reference.logits
+        if reference.classes is not None:  # the others together may outweigh any one class
+            theirs = torch.cat([theirs[..., :-1], theirs[..., -2:-1]], dim=2)
+        ours, theirs = ((x / self.calibration).log_softmax(2) for x in (ours, theirs))
+        rivals = torch.maximum(ours, theirs).topk(min(RIVALS, ours.shape[2])).indices
+        ours, theirs = ours.gather(2, rivals), theirs.gather(2, rivals)
+        draws = min(MOST_DRAWS, max(2, DRAWS_PER_SAMPLE // ours.shape[1])) // 2
+        noise = torch.randn(draws, *ours.shape, generator=torch.Generator().manual_seed(0))
+        noise = JITTER * torch.cat([noise, -noise]).to(ours)
+        chances = (theirs + noise).softmax(3) * theirs.exp().sum(2, keepdim=True)
+        return rivals, chances, *((x + noise).argmax(3, keepdim=True) for x in (ours, theirs))
+
+    def compared(self, outputs: Outputs, reference: Distribution) -> tuple[Tensor, Tensor]:
+        """The candidate's logits, and each sample's share of unchanged answers."""
+        logits = self.logits(outputs[self.path], reference.positions, reference.allowed)
+        ours, best = logits, reference.logits.argmax(2, keepdim=True)
+        if reference.classes is not None:
+            classes = reference.classes.long()
+            rest = logits.scatter(2, classes, -torch.inf).amax(2, keepdim=True)
+            ours, best = torch.cat([logits.gather(2, classes), rest], 2), classes[..., :1]
+        same = logits.argmax(2) == best[..., 0]
+        return ours, (same * reference.positions.weights).sum(1)
+
+    def statistics(self, outputs: Outputs, reference: Distribution) -> Tensor:
+        logits, same = self.compared(outputs, reference)
+        _, chances, ours, theirs = self.answers(logits, reference)
+        lost = (chances.gather(3, theirs) - chances.gather(3, ours)).mean((0, 3))
+        return torch.stack([same, (lost * reference.positions.weights).sum(1)], dim=1)
+
+    def drop(self, means: Tensor) -> Tensor:
+        return means[..., 1]
+
+    def agreement(self, statistics: Tensor) -> float | None:
+        return float(statistics[:, 0].mean())
+
+    @staticmethod
+    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
+        lost = in_points(drop, low, high, "accuracy")
+        return f"{lost}, and top-1 agreement is {agreement or 0:.1%}"

@@ -1,0 +1,203 @@
+"""Compares candidates with the original on the same samples, one batch at a time."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densenas.graph.nested import TreePath, map_tensors
+from densenas.graph.running import seeded
+from densenas.graph.tape import results_of
+from densenas.quality.fidelity import Fidelity
+from densenas.quality.measure import Measure, Observation, spread_out
+from densenas.quality.objective import Objective
+from densenas.quality.outputs import Outputs, named_inputs, paired, real_tokens
+from densenas.quality.recognition import checked_kind, recognise
+
+Runner = Callable[[Any], Any]
+"""From a batch of inputs to the output, in the model's own structure."""
+
+EVIDENCE_SAMPLES, EVIDENCE_BYTES = 256, 2**27
+"""The measures are fitted to the first outputs, up to either of these."""
+EXCERPT = 2**14
+"""The values of a batch's output on which `Fidelity.error` is measured."""
+RESAMPLINGS, TAIL = 400, 0.05
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """What stays of the original's output for one batch."""
+
+    shapes: dict[TreePath, torch.Size]
+    references: list[Any]
+    excerpts: dict[TreePath, tuple[tuple[Tensor, ...], Tensor]]
+
+
+class Judge:
+    """Runs the original once, and keeps a bounded amount for each sample.
+
+    Args:
+        outputs: the kind of output, or another judge's `measure`. By default it is recognised.
+        model: the original, as evidence of that.
+
+    >>> import torch
+    >>> judge = Judge(lambda x: x, list(torch.randn(4, 16, 3)))
+    >>> judge.measure.name, round(judge(lambda x: 1.05 * x).drop, 2)
+    ('values', 0.05)
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        original: Runner,
+        batches: Sequence[Any],
+        outputs: str | Objective | None = None,
+        model: nn.Module | None = None,
+    ) -> None:
+        self.batches = batches
+        if isinstance(outputs, Objective):
+            parameters = outputs.parameters
+        else:
+            outputs = outputs and checked_kind(outputs)
+            parameters = list(inspect.signature(model.forward).parameters) if model else []
+        seen: Iterator[Observation] = (
+            Observation(_results(original, batch), named_inputs(batch, parameters))
+            for batch in batches
+        )
+        if not isinstance(outputs, Objective):
+            first = _evidence(seen)
+            outputs = Objective(*recognise(first, model, outputs), parameters)
+            seen = itertools.chain((first.pop(0) for _ in range(len(first))), seen)
+        self.measure = outputs
+        self._kept = [self._keep(original, *pair) for pair in zip(batches, seen, strict=True)]
+        self._spreads = {
+            path: float(torch.cat([own.excerpts[path][1] for own in self._kept]).std(correction=0))
+            for path in self._kept[0].excerpts
+        }
+
+    def _keep(self, original: Runner, batch: Any, seen: Observation) -> _Kept:
+        def rerun(old: Tensor, new: Tensor) -> Outputs:
+            return _results(original, map_tensors(lambda x: new if x is old else x, batch))
+
+        measures = self.measure.measures
+        references = [own.calibrated(own.reference(seen, True), seen, rerun) for own in measures]
+        excerpts = {path: _excerpt(seen, path) for own in measures for path in own.paths}
+        return _Kept({path: x.shape for path, x in seen.outputs.items()}, references, excerpts)
+
+    @torch.no_grad()
+    def loss(self, candidate: Runner, batches: int | None = None) -> float:
+        """`Fidelity.loss` alone, which is a little quicker."""
+        losses = []
+        for outputs, kept in self._runs(candidate, batches):
+            if outputs is None:
+                return math.inf
+            losses.append(self._each(outputs, kept, "losses"))
+        return _total(losses)
+
+    @torch.no_grad()
+    def __call__(self, candidate: Runner, batches: int | None = None) -> Fidelity:
+        """Judges `candidate` on all the batches, or on so many of the first."""
+        losses, statistics, errors = [], [], [torch.zeros(0)]
+        for outputs, kept in self._runs(candidate, batches):
+            if outputs is None:
+                return self._failure()
+            losses.append(self._each(outputs, kept, "losses"))
+            if not math.isfinite(_total(losses[-1:])):
+                return self._failure()
+            statistics.append(self._each(outputs, kept, "statistics"))
+            for path, (where, values) in kept.excerpts.items():
+                ours = torch.atleast_1d(outputs[path])[where].float().cpu()
+                errors.append((ours - values) / (self._spreads[path] or 1))
+        loss, measures = _total(losses), self.measure.measures
+        tables = [torch.cat(column) for column in zip(*statistics, strict=True)]
+        estimates = list(map(_estimate, measures, tables))
+        at = max(
+            range(len(tables)), key=lambda at: estimates[at][0] / measures[at].default_max_drop
+        )
+        worst, table = measures[at], tables[at]
+        # In the unit of the first output, so that one `max_drop` holds for all.
+        unit = self.measure.default_max_drop / worst.default_max_drop
+        drop, low, high = (unit * own for own in estimates[at])
+        squares = torch.cat(errors).square()
+        return Fidelity(
+            error=math.sqrt(float(squares.mean()) if len(squares) else loss),
+            agreement=(worst if unit == 1 else measures[0]).agreement(
+                table if unit == 1 else tables[0]
+            ),
+            samples=len(tables[0]),
+            kind=worst.name if unit == 1 else self.measure.name,
+            drop=drop,
+            low=low,
+            high=high,
+            loss=loss,
+            worst=worst.worst(table.mean(0), len(measures) > 1),
+            is_recognised=self.measure.is_recognised,
+        )
+
+    def _runs(self, candidate: Runner, count: int | None) -> Iterator[tuple[Outputs | None, _Kept]]:
+        for batch, kept in zip(self.batches[:count], self._kept, strict=False):
+            outputs = paired(_results(candidate, batch), list(kept.shapes))
+            yield outputs if self.measure.fits(outputs, kept.shapes) else None, kept
+
+    def _each(self, outputs: Outputs, kept: _Kept, method: str) -> list[Tensor]:
+        pairs = zip(self.measure.measures, kept.references, strict=True)
+        return [getattr(own, method)(outputs, reference).cpu().double() for own, reference in pairs]
+
+    def _failure(self) -> Fidelity:
+        samples = sum(math.prod(next(iter(own.shapes.values()))[:1]) for own in self._kept)
+        return Fidelity(math.inf, None, samples, kind=self.measure.name, loss=math.inf)
+
+
+def _results(network: Runner, batch: Any) -> Outputs:
+    """A model that samples draws the same numbers each time."""
+    gpus = (
+        [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_initialized() else []
+    )
+    with seeded(0, *gpus):
+        return results_of(network(batch))
+
+
+def _evidence(seen: Iterator[Observation]) -> list[Observation]:
+    first, samples, size = [], 0, 0
+    for own in seen:
+        first.append(own)
+        samples += max((math.prod(x.shape[:1]) for x in own.outputs.values()), default=1)
+        size += sum(x.nbytes for x in own.outputs.values())
+        if samples >= EVIDENCE_SAMPLES or size >= EVIDENCE_BYTES:
+            break
+    return first
+
+
+def _excerpt(seen: Observation, path: TreePath) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Some finite values that are not padding: their indices, and themselves."""
+    x = torch.atleast_1d(seen.outputs[path])
+    where = torch.unravel_index(spread_out(x.numel(), EXCERPT).to(x.device), x.shape)
+    counts = x[where].isfinite()
+    if (real := real_tokens(seen.inputs, x)) is not None:
+        counts &= real[where[:2]]
+    where = tuple(own[counts].int() for own in where)
+    return where, x[where].float().cpu()
+
+
+def _total(losses: list[list[Tensor]]) -> float:
+    """From each batch's losses for each measure: the sum of the measures' means."""
+    total = sum(float(torch.cat(column).mean()) for column in zip(*losses, strict=True))
+    return total if math.isfinite(total) else math.inf
+
+
+def _estimate(measure: Measure[Any], statistics: Tensor) -> tuple[float, float, float]:
+    """The drop and its interval, by the Bayesian bootstrap (Rubin, 1981) over the samples."""
+    table = measure.pooled(statistics)
+    count, drop = len(table), float(measure.drop(table.mean(0)))
+    weights = torch.empty(RESAMPLINGS, count, dtype=table.dtype)
+    weights.exponential_(generator=torch.Generator().manual_seed(0))
+    drops = measure.drop(weights / weights.sum(1, keepdim=True) @ table)
+    low, middle, high = drops.quantile(drops.new_tensor([TAIL, 0.5, 1 - TAIL])).tolist()
+    if count == 1:
+        return drop, min(0, 2 * drop), max(0, 2 * drop)
+    return drop, drop - (middle - low), drop + (high - middle)

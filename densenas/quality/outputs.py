@@ -1,0 +1,73 @@
+"""A model's outputs by path: pairing two models' tensors, and telling tokens from padding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from densenas.errors import DenseNASError
+from densenas.graph.nested import TreePath, tensors
+from densenas.graph.running import NamedInputs
+from densenas.graph.tape import results_of
+
+Outputs = dict[TreePath, Tensor]
+
+
+def outputs_of(output: Any) -> Outputs:
+    return floating(results_of(output))
+
+
+def floating(results: Outputs) -> Outputs:
+    """A single number beside other tensors is a loss, and is left out."""
+    found = {path: x for path, x in results.items() if x.is_floating_point()}
+    return {path: x for path, x in found.items() if x.ndim} or found
+
+
+def name_of(path: TreePath) -> str:
+    return ".".join(map(str, path)) or "output"
+
+
+def paired(ours: Outputs, paths: Sequence[TreePath]) -> Outputs:
+    """`ours` under another model's `paths`: by name, or in order where one side has no names.
+
+    >>> import torch
+    >>> list(paired({(0,): torch.ones(1), (1,): torch.ones(2)}, [("logits",)]))
+    [('logits',)]
+    """
+    shared = {path: ours[path] for path in paths if path in ours}
+    named = [any(isinstance(key, str) for path in side for key in path) for side in (ours, paths)]
+    return shared if shared or all(named) else dict(zip(paths, ours.values(), strict=False))
+
+
+def mismatch(ours: Outputs, theirs: Outputs) -> DenseNASError:
+    shapes = [{name_of(path): tuple(x.shape) for path, x in own.items()} for own in (ours, theirs)]
+    return DenseNASError(f"The model gives {shapes[0]}, but its teacher {shapes[1]}.")
+
+
+def named_inputs(inputs: Any, parameters: Sequence[str]) -> dict[str, Tensor]:
+    """The tensors of a batch by their own names, or else by `forward`'s `parameters`."""
+    if isinstance(inputs, tuple) and not hasattr(inputs, "_fields"):
+        names = [*parameters, *map(str, range(len(inputs)))][: len(inputs)]
+        if isinstance(inputs, NamedInputs):
+            names = [
+                a if isinstance(a, str) else b for a, b in zip(inputs.names, names, strict=True)
+            ]
+        inputs = dict(zip(names, inputs, strict=True))
+    return {
+        next((key for key in reversed(path) if isinstance(key, str)), name_of(path)): x
+        for path, x in tensors(inputs).items()
+    }
+
+
+def real_tokens(inputs: Mapping[str, Tensor], x: Tensor) -> Tensor | None:
+    """Which of `x`'s (samples, tokens) are not padding, if a mask among the inputs says."""
+    is_decoded = "decoder_input_ids" in inputs
+    for name, mask in inputs.items():
+        if x.ndim < 2 or mask.shape != x.shape[:2] or is_decoded != name.startswith("decoder"):
+            continue
+        marked = (mask != 0).to(x.device)
+        if name.endswith("padding_mask"):  # PyTorch's convention
+            return ~marked
+        if name.endswith("attention_mask") or (name == "mask" and bool(marked[:, 0].all())):
+            return marked
+    return None

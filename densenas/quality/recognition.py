@@ -1,0 +1,197 @@
+"""Tells what kind each output of a model is, from its class, its names, shapes and values."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from densenas.errors import DenseNASError, suggestion
+from densenas.graph.nested import TreePath
+from densenas.quality.classes import Classes
+from densenas.quality.detections import (
+    Detections,
+    ListedDetections,
+    QueryDetections,
+    RawDetections,
+    score_columns,
+)
+from densenas.quality.distributions import are_probabilities
+from densenas.quality.embeddings import Embeddings
+from densenas.quality.measure import Kind, Measure, Observation
+from densenas.quality.next_token import NextToken
+from densenas.quality.outputs import floating, name_of
+from densenas.quality.tags import Tags
+from densenas.quality.upscaling import Upscaling, is_enlargement, small_picture
+from densenas.quality.values import Values
+
+MEASURES: dict[str, type[Measure[Any]]] = {
+    own.name: own for own in (Classes, Tags, Embeddings, NextToken, Detections, Upscaling, Values)
+}
+BY_PRODUCTS = ("hidden_states", "attentions", "encoder_last_hidden_state", "router_logits")
+"""Endings of the names of what transformers returns beside a result."""
+EMBEDDING_NAMES = ("embedding", "embeddings", "embeds", "pooler_output", "last_hidden_state")
+
+
+def checked_kind(name: str) -> str:
+    if name not in MEASURES:
+        raise DenseNASError(f"'{name}' is no kind of output. {suggestion(name, get_args(Kind))}")
+    return name
+
+
+def recognise(
+    seen: Sequence[Observation], model: nn.Module | None, named: str | None
+) -> tuple[list[Measure[Any]], bool]:
+    """A measure for each output that matters, the chief one first, and whether its kind is known.
+
+    The user may have `named` the kind of the first output that can be of it.
+    """
+    floats = floating(seen[0].outputs)
+    if not floats:
+        raise DenseNASError("The model returns no floating tensor, so no change can be judged.")
+    if any(x.isnan().any() for own in seen for x in own.outputs.values()):
+        raise DenseNASError("The model's own output holds a NaN. Look at its data and weights.")
+    modules = [] if model is None else list(model.modules())
+    if named in (None, "detections") and (found := _detections(seen, modules, bool(named))):
+        return [found], True
+    paths = _results([path for path in floats if all(path in own.outputs for own in seen)])
+    kinds = {path: _kind(path, seen, modules) if named != "values" else named for path in paths}
+    if named is not None and named not in kinds.values():
+        fitting = [path for path in paths if _can_be(named, path, seen[0])]
+        if not fitting:
+            shapes = {name_of(path): tuple(x.shape) for path, x in floats.items()}
+            raise DenseNASError(f"No output of the model can be {named}: it gives {shapes}.")
+        kinds[fitting[0]] = named
+    paths.sort(key=lambda path: (kinds[path] != named if named else False, kinds[path] is None))
+    return [MEASURES[kinds[path] or "values"](path, seen) for path in paths], bool(kinds[paths[0]])
+
+
+def _results(paths: list[TreePath]) -> list[TreePath]:
+    """Without what comes along with the result that people use."""
+    if used := [path for path in paths if "sentence_embedding" in path]:
+        return used
+    if used := [path for path in paths if name_of(path).endswith("_embeds")]:
+        return used
+    used = [path for path in paths if not any(str(key).endswith(BY_PRODUCTS) for key in path)]
+    return used or paths
+
+
+def _kind(path: TreePath, seen: Sequence[Observation], modules: list[nn.Module]) -> str | None:
+    x, name = seen[0].outputs[path], name_of(path).lower()
+    if x.ndim < 2:
+        return None
+    if is_enlargement(seen[0], path):
+        return "upscaling"
+    width = x.shape[1 if x.ndim > 3 else -1]
+    if name.endswith(EMBEDDING_NAMES) and width > 1:
+        return "embeddings"
+    if name.endswith(("start_logits", "end_logits")):
+        return "classes"
+    if width == 1:
+        return None
+    if kind := _kind_by_model(x, width, modules):
+        return kind
+    if "logit" in name or all(_is_softmax(own.outputs[path]) for own in seen):
+        return "classes" if x.ndim == 2 else "tags"
+    if x.ndim == 2 and width >= 16 and bool(((x.float().norm(dim=1) - 1).abs() < 0.01).all()):
+        return "embeddings"
+    return None
+
+
+def _kind_by_model(x: Tensor, width: int, modules: list[nn.Module]) -> str | None:
+    """By the outermost module that says what it returns, so a wrapper is looked through."""
+    labelled = "classes" if x.ndim == 2 else "tags"
+    layers = [own for own in modules if isinstance(own, nn.Linear | nn.Conv2d)]
+    for module in modules:
+        title, config = type(module).__name__, getattr(module, "config", None)
+        is_last = not layers or any(own is layers[-1] for own in module.modules())
+        if hasattr(config, "model_type"):  # transformers
+            is_plain = getattr(config, "problem_type", None) in (
+                None,
+                "single_label_classification",
+            )
+            if title.endswith(("Classification", "Segmentation")) and width == config.num_labels:
+                return labelled if is_plain else "values"
+            if width == getattr(config.get_text_config(), "vocab_size", None):
+                return (
+                    "next-token" if module.can_generate() and "Masked" not in title else "classes"
+                )
+            if title.endswith("Model") and is_last and width == getattr(config, "hidden_size", 0):
+                return "embeddings"
+        elif getattr(module, "num_classes", None) == width:
+            return labelled
+        elif getattr(module, "num_classes", None) == 0 and is_last:  # timm, without its head
+            return "embeddings"
+        elif type(module).__module__.startswith("torchvision.models") and is_last:
+            head = layers[-1].weight.shape[0] if layers else 0
+            if head == width and (x.ndim > 2 or isinstance(layers[-1], nn.Linear)):
+                return (
+                    labelled if x.ndim == 2 or "segmentation" in type(module).__module__ else None
+                )
+    vocabularies = {own.num_embeddings for own in modules if isinstance(own, nn.Embedding)}
+    return (
+        "next-token" if x.ndim == 3 and width in vocabularies and _ends_in(layers, width) else None
+    )
+
+
+def _ends_in(layers: Sequence[nn.Module], width: int) -> bool:
+    return bool(layers) and getattr(layers[-1], "out_features", None) == width
+
+
+def _is_softmax(x: Tensor) -> bool:
+    """Or its logarithm."""
+    axis = 1 if x.ndim > 3 else -1
+    return any(are_probabilities(own, axis) for own in (x.float(), x.float().exp()))
+
+
+def _can_be(kind: str, path: TreePath, seen: Observation) -> bool:
+    if kind == "upscaling":
+        return small_picture(seen, path) is not None
+    x = seen.outputs[path]
+    least = {"classes": 1, "tags": 3}.get(kind, 2)
+    return (
+        kind != "detections" and x.ndim >= least and (least != 2 or x.shape[-1] * (x.ndim < 4) != 1)
+    )
+
+
+def _detections(
+    seen: Sequence[Observation], modules: list[nn.Module], is_named: bool
+) -> Measure[Any] | None:
+    outputs = seen[0].outputs
+    for path, x in outputs.items():
+        *folder, name = path or (None,)
+        beside = [own for own in ("logits", "pred_logits", "scores") if (*folder, own) in outputs]
+        if name == "pred_boxes" and beside and beside[0] != "scores":
+            return QueryDetections(path, seen, (*folder, beside[0]))
+        if name == "boxes" and "scores" in beside and x.shape[-1] == 4:
+            return ListedDetections(path, seen)
+        if not x.is_floating_point():
+            continue
+        if _is_listed(path, seen, is_named):
+            return ListedDetections(path, seen)
+        if all(_is_raw(own.outputs.get(path, x), is_named) for own in seen):
+            counts = [own.nc for own in modules if isinstance(getattr(own, "nc", None), int)]
+            return RawDetections(path, seen, counts[-1] if counts else None)
+    return None
+
+
+def _is_listed(path: TreePath, seen: Sequence[Observation], is_named: bool) -> bool:
+    """Rows of corners, a score and a whole number."""
+    given = [own.outputs[path] for own in seen if path in own.outputs]
+    if any(
+        x.ndim not in (2, 3) or x.shape[-1] != given[0].shape[-1] or x.shape[-1] < 6 for x in given
+    ):
+        return False
+    rows = torch.cat([x.flatten(0, -2)[:, :6] for x in given]).float()
+    is_valid = (rows[:, 4] >= 0) & (rows[:, 4] <= 1) & (rows[:, 5] == rows[:, 5].round().abs())
+    is_box = (rows[:, 2:4] >= rows[:, :2]).all(1).float().mean() > 0.9
+    return bool(is_valid.all()) and (is_named or bool(is_box and rows[:, :4].max() > 8))
+
+
+def _is_raw(x: Tensor, is_named: bool) -> bool:
+    """Many rows, of boxes in pixels and scores that are mostly near zero."""
+    if not score_columns(x) or is_named:
+        return bool(score_columns(x))
+    rows = (x.mT if x.shape[1] < x.shape[2] else x).float()
+    has_sizes = bool((rows[..., 2:4] >= 0).all() and rows[..., :4].amax((0, 1)).min() > 4)
+    return rows.shape[1] >= 64 and has_sizes and bool(rows[..., 4].median() < 0.1)
