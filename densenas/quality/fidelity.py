@@ -12,8 +12,7 @@ MOST_SAMPLES = 10**6
 class Fidelity:
     """What a result has lost, estimated with no labels on samples that it was not fitted to.
 
-    >>> import densenas
-    >>> print(densenas.Fidelity(0.1, None, 64, kind="upscaling", drop=0.05, low=0.04, high=0.06))
+    >>> print(Fidelity(0.1, None, 64, kind="upscaling", drop=0.05, low=0.04, high=0.06))
     On 64 samples held out, it loses about 0.05 dB of PSNR (0.04 to 0.06).
     """
 

@@ -19,8 +19,9 @@ from densenas.quality.outputs import Outputs
 LUMA = (0.299, 0.587, 0.114)
 COLOUR_SHARE = 0.25
 """Of the loss, for the plain error of all the channels. PSNR on luma does not see a tint."""
-FINER_ERROR = 0.6
-"""The error at the true scale over that one scale down, where detail is denser."""
+FINER_ERROR = 0.7
+"""Over the root of the scale: the true error as a share of that one scale down, where detail is
+denser. Set by the PSNR that rounded weights cost at ×2 and ×4."""
 PICTURE_PIXELS = 128**2
 """A smaller input is a patch. A flat one has next to no error of its own, which a whole picture
 never has, so its error is drawn towards the mean of all the samples."""
@@ -65,7 +66,9 @@ class Upscaling(Measure[_Picture]):
         made = run(small, reduced.to(small))[self.path][..., : truth.shape[2], : truth.shape[3]]
         errors = _luma((made.float() - truth.to(made.device)).movedim(1, -1)).square().mean((1, 2))
         wholeness = min(1, height * width / PICTURE_PIXELS) ** 0.25
-        return replace(reference, own_error=FINER_ERROR * errors, wholeness=0.9 * wholeness)
+        return replace(
+            reference, own_error=FINER_ERROR / scale**0.5 * errors, wholeness=0.9 * wholeness
+        )
 
     def residuals(self, outputs: Outputs, reference: _Picture) -> list[Tensor]:
         errors = reference.positions(outputs[self.path]) - reference.pixels

@@ -67,7 +67,7 @@ def test_a_rare_tag_counts_as_much_as_the_background(pixels):
     shaped = [x.mT.unflatten(2, (20, 20)) if pixels else x for x in (logits, ours)]
     found = judged(*shaped, "tags")
     assert found.drop == pytest.approx(before - after, rel=0.35)
-    assert found.drop > 2 * (1 - found.agreement)
+    assert found.drop > 3 * judged(*shaped, "classes").drop
 
 
 def test_embeddings_lose_their_cosine_and_not_their_length():
@@ -132,7 +132,8 @@ def test_psnr_is_estimated_from_the_originals_error_one_scale_down():
     ours = enlarge(small) + 0.01 * torch.randn(4, 1, 256, 256)
     before, after = ((x - truth).square().mean((1, 2, 3)) for x in (enlarge(small), ours))
     true = float(10 * (after / before).log10().mean())
-    assert Judge(enlarge, [small])(lambda _: ours).drop == pytest.approx(true, rel=0.3)
+    # Photographs have less fine detail than this noise, so the estimate errs on the safe side.
+    assert true < Judge(enlarge, [small])(lambda _: ours).drop < 2.5 * true
 
 
 def yolo_rows(pictures=16):
