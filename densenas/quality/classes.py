@@ -6,13 +6,14 @@ a temperature that makes p right, and jitter that makes the estimate steady.
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from densenas.graph.nested import TreePath
 from densenas.quality.distributions import Distribution, SoftmaxMeasure
-from densenas.quality.measure import Observation, in_points
+from densenas.quality.measure import Kind, Observation, in_points
 from densenas.quality.outputs import Outputs
 
 CALIBRATED_MARGIN = 6.0
@@ -26,7 +27,8 @@ RIVALS, MOST_DRAWS, DRAWS_PER_SAMPLE = 6, 64, 4096
 
 
 class Classes(SoftmaxMeasure):
-    name, ruinous_drop = "classes", 0.07
+    name: ClassVar[Kind] = "classes"
+    ruinous_drop = 0.07
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)

@@ -115,27 +115,27 @@ class Judge:
                 errors.append((ours - values) / (self._spreads[path] or 1))
         loss, measures = _total(losses), self.measure.measures
         tables = [torch.cat(column) for column in zip(*statistics, strict=True)]
-        estimates = list(map(_estimate, measures, tables))
-        at = max(
-            range(len(tables)), key=lambda at: estimates[at][0] / measures[at].default_max_drop
-        )
-        worst, table = measures[at], tables[at]
         # In the unit of the first output, so that one `max_drop` holds for all.
-        unit = self.measure.default_max_drop / worst.default_max_drop
-        drop, low, high = (unit * own for own in estimates[at])
+        estimates = [
+            [
+                self.measure.default_max_drop / own.default_max_drop * x
+                for x in _estimate(own, table)
+            ]
+            for own, table in zip(measures, tables, strict=True)
+        ]
+        at = estimates.index(max(estimates))
+        chief = at if measures[at].default_max_drop == self.measure.default_max_drop else 0
         squares = torch.cat(errors).square()
         return Fidelity(
             error=math.sqrt(float(squares.mean()) if len(squares) else loss),
-            agreement=(worst if unit == 1 else measures[0]).agreement(
-                table if unit == 1 else tables[0]
-            ),
+            agreement=measures[chief].agreement(tables[chief]),
             samples=len(tables[0]),
-            kind=worst.name if unit == 1 else self.measure.name,
-            drop=drop,
-            low=low,
-            high=high,
+            kind=measures[chief].name,
+            drop=estimates[at][0],
+            low=estimates[at][1],
+            high=estimates[at][2],
             loss=loss,
-            worst=worst.worst(table.mean(0), len(measures) > 1),
+            worst=measures[at].worst(tables[at].mean(0), len(measures) > 1),
             is_recognised=self.measure.is_recognised,
         )
 

@@ -23,7 +23,7 @@ from densenas.quality.next_token import NextToken
 from densenas.quality.outputs import floating, name_of
 from densenas.quality.tags import Tags
 from densenas.quality.upscaling import Upscaling, is_enlargement, small_picture
-from densenas.quality.values import Values
+from densenas.quality.values import Prototypes, Values
 
 MEASURES: dict[str, type[Measure[Any]]] = {
     own.name: own for own in (Classes, Tags, Embeddings, NextToken, Detections, Upscaling, Values)
@@ -53,8 +53,12 @@ def recognise(
         raise DenseNASError("The model's own output holds a NaN. Look at its data and weights.")
     modules = [] if model is None else list(model.modules())
     if named in (None, "detections") and (found := _detections(seen, modules, bool(named))):
-        return [found], True
+        # YOLO's segmenters return ((rows, prototypes), by-products).
+        beside = [path for path in floats if found.path[:-1] == path[:-1] == (0,)]
+        masks = [Prototypes(path, seen) for path in beside if floats[path].ndim == 4]
+        return [found, *masks * isinstance(found, RawDetections)], True
     paths = _results([path for path in floats if all(path in own.outputs for own in seen)])
+    paths = [path for path in paths if not _repeats(floats[path], [*floats.values()])]
     kinds = {path: _kind(path, seen, modules) if named != "values" else named for path in paths}
     if named is not None and named not in kinds.values():
         fitting = [path for path in paths if _can_be(named, path, seen[0])]
@@ -74,6 +78,12 @@ def _results(paths: list[TreePath]) -> list[TreePath]:
         return used
     used = [path for path in paths if not any(str(key).endswith(BY_PRODUCTS) for key in path)]
     return used or paths
+
+
+def _repeats(x: Tensor, others: list[Tensor]) -> bool:
+    """Whether `x` is the logits of another output."""
+    alike = [own for own in others if own is not x and own.shape == x.shape and x.ndim == 2]
+    return any(torch.allclose(x.softmax(1), own.to(x), atol=1e-4) for own in alike if len(x.T) > 1)
 
 
 def _kind(path: TreePath, seen: Sequence[Observation], modules: list[nn.Module]) -> str | None:

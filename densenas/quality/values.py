@@ -1,12 +1,13 @@
 """Any numbers. Each column or channel counts by its own spread, and the worst one is the drop."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from densenas.graph.nested import TreePath
-from densenas.quality.measure import KEPT_VALUES, Measure, Observation, Positions, difference
+from densenas.quality.measure import KEPT_VALUES, Kind, Measure, Observation, Positions, difference
 from densenas.quality.outputs import Outputs, real_tokens
 
 FEWEST_ROWS = 8
@@ -16,7 +17,8 @@ FAINTEST_ACTIVATION = 0.1
 
 
 class Values(Measure[tuple[Positions, Tensor]]):
-    name, ruinous_drop = "values", 0.3  # R² then falls by 0.09
+    name: ClassVar[Kind] = "values"
+    ruinous_drop = 0.3  # R² then falls by 0.09
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
@@ -56,6 +58,19 @@ class Values(Measure[tuple[Positions, Tensor]]):
     @staticmethod
     def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
         return f"its error is {drop:.1%} ({low:.1%} to {high:.1%}) of the original's spread"
+
+
+class Prototypes(Values):
+    """The maps that a detector's masks are mixed from. A mask is their sign, so the drop is the
+    share of their variance that is error."""
+
+    name = "detections"
+
+    def drop(self, means: Tensor) -> Tensor:
+        return means.mean(-1)
+
+    def worst(self, means: Tensor, is_one_of_several: bool) -> str:
+        return "its masks"
 
 
 def _channel_axis(path: TreePath, seen: Sequence[Observation]) -> int:

@@ -60,7 +60,7 @@ def test_padding_counts_for_nothing(kind, make, form):
     model, (batch,) = make().eval(), texts()
     is_padding = batch["attention_mask"] == 0
     output = model(**batch)
-    if form != dict:
+    if form is not dict:
         if kind == "next-token" and form == "tuple":
             return  # its second parameter is the cache
         batch = NamedInputs.of(batch.values(), batch) if form == "named" else (*batch.values(),)
