@@ -24,8 +24,8 @@ from torch import nn
 
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
+from densenas.quality.judge import Judge
 from densenas.shrinking.config import Rule
-from densenas.shrinking.fidelity import Judge
 from densenas.shrinking.finetune import recover
 from densenas.shrinking.pipeline import Shrinker
 from densenas.tasks.base import take_samples
@@ -106,7 +106,7 @@ class Case:
         if self.options.peer:
             criterion, model = peer(self.network, percent / 100)
             entrants[f"Torch-Pruning ({criterion})"] = model
-        task = self.options.steps and self.shrinker.recovery_task(rule, self.options.steps)
+        task = self.options.steps and self.shrinker.recovery_task(rule)
         for tool, model in entrants.items():
             line = f"  {percent}% {tool}: {self.network.score(model):.2f}" if model else f"  {tool}"
             for runtime in self.options.runtimes if tool == "densenas" else ():
@@ -133,8 +133,8 @@ class Case:
 
     def quality(self, model: nn.Module) -> str:
         """The test score and, as that is noisy, the distance on samples that nothing fitted."""
-        judge = Judge(partial(call, self.model), self.unseen, 0)
-        distance = judge(partial(call, model))[1].error
+        judge = Judge(partial(call, self.model), self.unseen, model=self.model)
+        distance = judge(partial(call, model)).error
         return f"{self.network.score(model):.2f} ({distance:.1%} from the original)"
 
     def latency(self, percent: int) -> None:

@@ -9,7 +9,8 @@ from torch import nn
 
 from densenas.graph.cost import count
 from densenas.graph.running import call
-from densenas.shrinking.fidelity import Judge, outputs_of
+from densenas.quality.judge import Judge
+from densenas.quality.outputs import outputs_of
 from densenas.tasks.base import take_samples
 
 from published import Published
@@ -24,12 +25,14 @@ CRITERIA = {
 
 def best(network: Published, share: float, round_to: int | None = None) -> tuple[str, nn.Module]:
     """Raises what Torch-Pruning does, if no criterion gives a network that runs."""
-    judge = Judge(lambda batch: call(network.model, batch), network.batches[-4:], 0)
+    judge = Judge(
+        lambda batch: call(network.model, batch), network.batches[-4:], model=network.model
+    )
     found, errors = {}, []
     for name, (criterion, is_global) in CRITERIA.items():
         try:
             model = pruned(network, share, criterion(), is_global, round_to)
-            found[judge(lambda batch, model=model: call(model, batch))[0]] = name, model
+            found[judge.loss(lambda batch, model=model: call(model, batch))] = name, model
         except Exception as error:
             errors.append(error)
     if not found:

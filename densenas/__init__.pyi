@@ -6,12 +6,12 @@ from .errors import DenseNASError as DenseNASError
 from .graph.cost import Cost as Cost
 from .graph.rules.modules import LayerRule as LayerRule
 from .graph.rules.modules import register_rule as register_rule
+from .quality.fidelity import Fidelity as Fidelity
 from .runs.configuration.contract import check_space as check_space
 from .runs.model_files.saving import load as load
 from .runs.model_files.saving import save as save
 from .shrinking.api import derive as derive
 from .shrinking.api import shrink as shrink
-from .shrinking.fidelity import Fidelity as Fidelity
 from .shrinking.result import Derivation as Derivation
 from .space.derived import extract as extract
 from .space.genotype import Genotype as Genotype

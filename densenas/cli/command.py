@@ -52,6 +52,7 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "moves": ("derive.moves", str, "A,B", "What to prune: connection, width, heads, branch, rank."),
     "protect": ("derive.protect", list[str], "NAME", "A module to leave as it is. Repeatable."),
     "samples": ("derive.samples", int, "N", "The most calibration samples. Default: 512."),
+    "outputs": ("derive.outputs", str, "KIND", "classes, embeddings... Default: recognised."),
     "repair": ("derive.repair", bool, "--repair/--no-repair", "Layer-wise reconstruction."),
     "from_scratch": ("retrain.from_scratch", bool, "--from-scratch/--inherit", "Start afresh."),
 }

@@ -66,6 +66,6 @@ def matched(gains: Tensor) -> tuple[Tensor, Tensor]:
     from scipy.optimize import linear_sum_assignment  # Here, since it is slow to import.
 
     found = linear_sum_assignment(gains.detach().nan_to_num().cpu().numpy(), maximize=True)
-    rows, columns = (torch.from_numpy(own).to(gains.device) for own in found)
+    rows, columns = (torch.from_numpy(indices).to(gains.device) for indices in found)
     real = gains[rows, columns] > 0
     return rows[real], columns[real]

@@ -32,7 +32,7 @@ class Classes(SoftmaxMeasure):
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
-        best = torch.cat([self.real_logits(own).topk(2).values for own in seen])
+        best = torch.cat([self.real_logits(batch).topk(2).values for batch in seen])
         margin = float((best[:, 0] - best[:, 1]).median())
         self.calibration = min(max((margin / CALIBRATED_MARGIN) ** 0.5, 1e-3), 4.0)
         """The temperature at which the original's softmax stands for the labels."""

@@ -60,16 +60,16 @@ class Detections(Measure[Reference]):
         """The `tally` of the candidate, and then that of the original."""
         pictures = self.compared(outputs, reference)
         return torch.stack(
-            [torch.cat([_tally(ours, own.objects), own.tally]) for ours, own in pictures]
+            [torch.cat([_tally(ours, truth.objects), truth.tally]) for ours, truth in pictures]
         )
 
     def drop(self, means: Tensor) -> Tensor:
-        ours, theirs = (own[..., :-1].chunk(2, dim=-1) for own in means.chunk(2, dim=-1))
+        ours, theirs = (tally[..., :-1].chunk(2, dim=-1) for tally in means.chunk(2, dim=-1))
         lost = _precision_sum(*theirs) - _precision_sum(*ours)
         return POINTS * lost / theirs[1].sum(-1).clamp_min(1e-12)
 
     def agreement(self, statistics: Tensor) -> float | None:
-        ours, theirs = (float(own[-1]) for own in statistics.sum(0).chunk(2))
+        ours, theirs = (float(tally[-1]) for tally in statistics.sum(0).chunk(2))
         return min(ours / theirs, 1) if theirs else None
 
     @staticmethod
@@ -122,17 +122,20 @@ class RawDetections(Detections[_Rows]):
     def _final(self, rows: Tensor) -> list[Boxes]:
         """Of the rows that score highest."""
         pictures = zip(corners_of(rows), *self._scores(rows).max(2), strict=True)
-        return [Boxes(*own).best(KEPT_ROWS, LEAST_SCORE).suppressed(SUPPRESSED) for own in pictures]
+        return [
+            Boxes(*picture).best(KEPT_ROWS, LEAST_SCORE).suppressed(SUPPRESSED)
+            for picture in pictures
+        ]
 
     def reference(self, original: Observation, compact: bool) -> _Rows:
         best = self._best(rows := self._rows(original.outputs))
         kept = _highest(best, 4 * KEPT_ROWS)
-        rows, truths = _taken(rows, kept), []
+        rows = _taken(rows, kept)
         if not compact:
-            return _Rows(best, kept, rows, truths)
+            return _Rows(best, kept, rows, [])
         # A row's second class may be an object too, so a near tie that turns loses little.
         scores = self._scores(rows)
-        scores, labels = (own.flatten(1) for own in scores.topk(min(2, scores.shape[2])))
+        scores, labels = (x.flatten(1) for x in scores.topk(min(2, scores.shape[2])))
         corners = corners_of(rows).repeat_interleave(scores.shape[1] // rows.shape[1], dim=1)
         truths = list(map(_Truth.of, map(Boxes, corners, scores, labels), self._final(rows)))
         return _Rows(best, kept[:, :KEPT_ROWS], rows[:, :KEPT_ROWS].clone(), truths)
@@ -176,7 +179,8 @@ class FinalDetections(Detections[list[_Truth]]):
 
     def reference(self, original: Observation, compact: bool) -> list[_Truth]:
         return [
-            _Truth.of(own, own.best(KEPT_ROWS, LEAST_SCORE)) for own in self.boxes(original.outputs)
+            _Truth.of(picture, picture.best(KEPT_ROWS, LEAST_SCORE))
+            for picture in self.boxes(original.outputs)
         ]
 
     def compared(self, outputs: Outputs, reference: list[_Truth]) -> list[tuple[Boxes, _Truth]]:
@@ -219,7 +223,7 @@ class QueryDetections(FinalDetections):
         logits = outputs[self.logits].float()
         scores = logits.softmax(2)[..., :-1] if self.is_softmax else logits.sigmoid()
         pictures = zip(corners_of(outputs[self.path].float()), *scores.max(2), strict=True)
-        return [Boxes(*own) for own in pictures]
+        return [Boxes(*picture) for picture in pictures]
 
 
 class ListedDetections(FinalDetections):
@@ -230,7 +234,7 @@ class ListedDetections(FinalDetections):
         def is_alike(path: TreePath) -> bool:
             return _pattern(path) == _pattern(self.path)
 
-        found = []
+        found: list[Boxes] = []
         for path in filter(is_alike, outputs):
             x = outputs[path].float()
             if x.shape[-1] == 4:

@@ -46,7 +46,7 @@ class SoftmaxMeasure(Measure[Distribution]):
         x = seen[0].outputs[path].float()
         self.axis = 1 if x.ndim > 3 else -1
         self.are_probabilities = are_probabilities(x, self.axis)
-        logits = torch.cat([self.real_logits(own).flatten() for own in seen])
+        logits = torch.cat([self.real_logits(batch).flatten() for batch in seen])
         self.spread = float(logits[logits > LOWEST_LOGIT].std(correction=0)) or 1.0
 
     def real_logits(self, original: Observation) -> Tensor:

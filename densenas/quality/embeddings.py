@@ -24,7 +24,7 @@ class Embeddings(Measure[_Reference]):
         x = original.outputs[self.path]
         axis = 1 if x.ndim > 3 else -1
         most = KEPT_VALUES // 8 // x.shape[axis] if compact else None
-        every, some = (Positions.of(x, axis, original.inputs, own) for own in (None, most))
+        every, some = (Positions.of(x, axis, original.inputs, limit) for limit in (None, most))
         return every, some, _directions(x, every, some)
 
     def residuals(self, outputs: Outputs, reference: _Reference) -> list[Tensor]:
@@ -74,4 +74,4 @@ def _directions(x: Tensor, every: Positions, some: Positions) -> list[Tensor]:
     rows = every(x)
     mean = (every.weights[:, None] @ rows)[:, 0]
     first = rows[torch.arange(len(rows)), every.weights.argmax(1)] if x.ndim == 3 else mean
-    return [normalize(own, dim=-1) for own in (mean, first, some(x))]
+    return [normalize(vectors, dim=-1) for vectors in (mean, first, some(x))]

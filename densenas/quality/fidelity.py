@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from densenas.quality.recognition import MEASURES
 
 MOST_SAMPLES = 10**6
+RUINED = (
+    " It is RUINED, by about a tenth of its score or more: give it a larger budget, more samples, "
+    "or steps of training."
+)
 
 
 @dataclass(frozen=True)
 class Fidelity:
     """What a result has lost, estimated with no labels on samples that it was not fitted to.
 
-    >>> print(Fidelity(0.1, None, 64, kind="upscaling", drop=0.05, low=0.04, high=0.06))
+    >>> import densenas
+    >>> print(densenas.Fidelity(0.1, None, 64, kind="upscaling", drop=0.05, low=0.04, high=0.06))
     On 64 samples held out, it loses about 0.05 dB of PSNR (0.04 to 0.06).
     """
 
@@ -23,7 +28,7 @@ class Fidelity:
     samples: int
     """0 if there were too few to hold any out."""
     imitates: bool = True
-    """False after training on a task's own loss, by which it may differ and be better."""
+    """False after training on a task's loss or teacher, by which it may differ and be better."""
     kind: str = "values"
     drop: float = math.nan
     """In the unit of `max_drop`: 0.01 is a point, or 1%. For upscalers it is in dB."""
@@ -44,8 +49,8 @@ class Fidelity:
 
     @property
     def ruined(self) -> bool:
-        """Whether it has probably lost a tenth of its score."""
-        return self.imitates and not self.drop < MEASURES[self.kind].ruinous_drop
+        """Whether it may well have lost a tenth of its score."""
+        return self.imitates and not (self.drop + self.high) / 2 < MEASURES[self.kind].ruinous_drop
 
     def samples_needed(self, max_drop: float) -> int:
         """About how many samples would put the whole interval on one side of `max_drop`."""
@@ -67,6 +72,5 @@ class Fidelity:
                 " The kind of output was unclear: if it is not plain values, name it in `outputs`."
             )
         if not self.imitates:
-            return f"{text} It was trained on the task's loss, so judge it by the task's metrics."
-        advice = " It is RUINED: give it a larger budget, more samples, or steps of training."
-        return text + advice * self.ruined
+            return f"{text} It was trained on the task, so judge it by the task's metrics."
+        return text + RUINED * self.ruined

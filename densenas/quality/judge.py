@@ -1,7 +1,6 @@
 """Compares candidates with the original on the same samples, one batch at a time."""
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -60,23 +59,19 @@ class Judge:
         model: nn.Module | None = None,
     ) -> None:
         self.batches = batches
-        if isinstance(outputs, Objective):
-            parameters = outputs.parameters
-        else:
-            outputs = outputs and checked_kind(outputs)
-            parameters = list(inspect.signature(model.forward).parameters) if model else []
-        seen: Iterator[Observation] = (
-            Observation(_results(original, batch), named_inputs(batch, parameters))
+        first: list[Observation] = []
+        if not isinstance(outputs, Objective):
+            outputs, first = _fitted(original, batches, outputs, model)
+        self.measure = outputs
+        seen = (
+            first.pop(0) if first else _observed(original, batch, outputs.parameters)
             for batch in batches
         )
-        if not isinstance(outputs, Objective):
-            first = _evidence(seen)
-            outputs = Objective(*recognise(first, model, outputs), parameters)
-            seen = itertools.chain((first.pop(0) for _ in range(len(first))), seen)
-        self.measure = outputs
         self._kept = [self._keep(original, *pair) for pair in zip(batches, seen, strict=True)]
         self._spreads = {
-            path: float(torch.cat([own.excerpts[path][1] for own in self._kept]).std(correction=0))
+            path: float(
+                torch.cat([kept.excerpts[path][1] for kept in self._kept]).std(correction=0)
+            )
             for path in self._kept[0].excerpts
         }
 
@@ -85,8 +80,10 @@ class Judge:
             return _results(original, map_tensors(lambda x: new if x is old else x, batch))
 
         measures = self.measure.measures
-        references = [own.calibrated(own.reference(seen, True), seen, rerun) for own in measures]
-        excerpts = {path: _excerpt(seen, path) for own in measures for path in own.paths}
+        references = [
+            measure.calibrated(measure.reference(seen, True), seen, rerun) for measure in measures
+        ]
+        excerpts = {path: _excerpt(seen, path) for measure in measures for path in measure.paths}
         return _Kept({path: x.shape for path, x in seen.outputs.items()}, references, excerpts)
 
     @torch.no_grad()
@@ -118,10 +115,10 @@ class Judge:
         # In the unit of the first output, so that one `max_drop` holds for all.
         estimates = [
             [
-                self.measure.default_max_drop / own.default_max_drop * x
-                for x in _estimate(own, table)
+                self.measure.default_max_drop / measure.default_max_drop * x
+                for x in _estimate(measure, table)
             ]
-            for own, table in zip(measures, tables, strict=True)
+            for measure, table in zip(measures, tables, strict=True)
         ]
         at = estimates.index(max(estimates))
         chief = at if measures[at].default_max_drop == self.measure.default_max_drop else 0
@@ -141,15 +138,18 @@ class Judge:
 
     def _runs(self, candidate: Runner, count: int | None) -> Iterator[tuple[Outputs | None, _Kept]]:
         for batch, kept in zip(self.batches[:count], self._kept, strict=False):
-            outputs = paired(_results(candidate, batch), list(kept.shapes))
+            outputs = paired(_results(candidate, batch), kept.shapes)
             yield outputs if self.measure.fits(outputs, kept.shapes) else None, kept
 
     def _each(self, outputs: Outputs, kept: _Kept, method: str) -> list[Tensor]:
         pairs = zip(self.measure.measures, kept.references, strict=True)
-        return [getattr(own, method)(outputs, reference).cpu().double() for own, reference in pairs]
+        return [
+            getattr(measure, method)(outputs, reference).cpu().double()
+            for measure, reference in pairs
+        ]
 
     def _failure(self) -> Fidelity:
-        samples = sum(math.prod(next(iter(own.shapes.values()))[:1]) for own in self._kept)
+        samples = sum(math.prod(next(iter(kept.shapes.values()))[:1]) for kept in self._kept)
         return Fidelity(math.inf, None, samples, kind=self.measure.name, loss=math.inf)
 
 
@@ -162,15 +162,33 @@ def _results(network: Runner, batch: Any) -> Outputs:
         return results_of(network(batch))
 
 
-def _evidence(seen: Iterator[Observation]) -> list[Observation]:
+def _observed(original: Runner, batch: Any, parameters: Sequence[str]) -> Observation:
+    # A copy, since a model may return a buffer that its next call overwrites.
+    outputs = {path: x.clone() for path, x in _results(original, batch).items()}
+    return Observation(outputs, named_inputs(batch, parameters))
+
+
+@torch.no_grad()
+def objective_for(
+    original: Runner, batches: Sequence[Any], outputs: str | None, model: nn.Module | None
+) -> Objective:
+    """The measure that a judge of these batches would have."""
+    return _fitted(original, batches, outputs, model)[0]
+
+
+def _fitted(
+    original: Runner, batches: Sequence[Any], kind: str | None, model: nn.Module | None
+) -> tuple[Objective, list[Observation]]:
+    kind = kind and checked_kind(kind)
+    parameters = [] if model is None else list(inspect.signature(model.forward).parameters)
     first, samples, size = [], 0, 0
-    for own in seen:
-        first.append(own)
-        samples += max((math.prod(x.shape[:1]) for x in own.outputs.values()), default=1)
-        size += sum(x.nbytes for x in own.outputs.values())
+    for batch in batches:
+        first.append(seen := _observed(original, batch, parameters))
+        samples += max((math.prod(x.shape[:1]) for x in seen.outputs.values()), default=1)
+        size += sum(x.nbytes for x in seen.outputs.values())
         if samples >= EVIDENCE_SAMPLES or size >= EVIDENCE_BYTES:
             break
-    return first
+    return Objective(*recognise(first, model, kind), parameters), first
 
 
 def _excerpt(seen: Observation, path: TreePath) -> tuple[tuple[Tensor, ...], Tensor]:
@@ -180,7 +198,7 @@ def _excerpt(seen: Observation, path: TreePath) -> tuple[tuple[Tensor, ...], Ten
     counts = x[where].isfinite()
     if (real := real_tokens(seen.inputs, x)) is not None:
         counts &= real[where[:2]]
-    where = tuple(own[counts].int() for own in where)
+    where = tuple(measure[counts].int() for measure in where)
     return where, x[where].float().cpu()
 
 
@@ -200,4 +218,6 @@ def _estimate(measure: Measure[Any], statistics: Tensor) -> tuple[float, float, 
     low, middle, high = drops.quantile(drops.new_tensor([TAIL, 0.5, 1 - TAIL])).tolist()
     if count == 1:
         return drop, min(0, 2 * drop), max(0, 2 * drop)
-    return drop, drop - (middle - low), drop + (high - middle)
+    wider = 1 + 2.2 / (count - 1)  # as Student's t is than the normal, for few samples
+    lowest = 0 if drops.min() >= 0 else -math.inf
+    return drop, max(drop - wider * (middle - low), lowest), drop + wider * (high - middle)

@@ -33,8 +33,8 @@ class NextToken(SoftmaxMeasure):
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
-        found = [self.reference(own, compact=True) for own in seen]
-        surprise = torch.cat([own.surprise[own.following >= 0] for own in found]).mean()
+        found = [self.reference(batch, compact=True) for batch in seen]
+        surprise = torch.cat([batch.surprise[batch.following >= 0] for batch in found]).mean()
         self.has_text = bool(surprise < PREDICTIVE * math.log(seen[0].outputs[path].shape[-1]))
 
     def reference(self, original: Observation, compact: bool) -> _Prediction:

@@ -31,29 +31,33 @@ class Objective:
     def default_max_drop(self) -> float:
         return self.measures[0].default_max_drop
 
-    def observed(self, output: Any, inputs: Any) -> Observation:
-        results = {path: x.detach() for path, x in results_of(output).items()}
+    def _observed(self, outputs: Outputs, inputs: Any) -> Observation:
+        results = {path: x.detach() for path, x in outputs.items()}
         return Observation(results, named_inputs(inputs, self.parameters))
 
-    def loss(self, output: Any, original: Any, inputs: Any) -> Tensor:
-        """The mean over a batch, for training. Both outputs are in their models' own structure."""
-        seen = self.observed(original, inputs)
-        ours = paired(results_of(output), list(seen.outputs))
-        if not self.fits(ours, {path: x.shape for path, x in seen.outputs.items()}):
+    def loss(self, output: Any, original: Outputs, inputs: Any) -> Tensor:
+        """The mean over a batch, for training. `original` is by path, as `results_of` gives it."""
+        seen = self._observed(original, inputs)
+        shapes = {path: x.shape for path, x in original.items()}
+        if not self.fits(ours := paired(results_of(output), shapes), shapes):
             raise mismatch(floating(results_of(output)), floating(seen.outputs))
-        losses = [own.losses(ours, own.reference(seen, False)).mean() for own in self.measures]
+        losses = [
+            measure.losses(ours, measure.reference(seen, False)).mean() for measure in self.measures
+        ]
         return torch.stack(losses).sum()
 
     def noise(self, output: Any, inputs: Any) -> Tensor:
         """A number whose gradient has the curvature of `loss`, summed over the samples, as its
         second moment. `output` is the original's. Each call draws new noise."""
-        seen, outputs = self.observed(output, inputs), results_of(output)
+        seen = self._observed(outputs := results_of(output), inputs)
         found = [
-            x for own in self.measures for x in own.residuals(outputs, own.reference(seen, False))
+            x
+            for measure in self.measures
+            for x in measure.residuals(outputs, measure.reference(seen, False))
         ]
         return torch.stack([(x * torch.randn_like(x)).sum() for x in found]).sum()
 
     def fits(self, outputs: Outputs, shapes: dict[Any, torch.Size]) -> bool:
         """Whether `outputs` has each judged tensor, in the original's shape."""
-        paths = [path for own in self.measures for path in own.paths]
+        paths = [path for measure in self.measures for path in measure.paths]
         return all(path in outputs and outputs[path].shape == shapes[path] for path in paths)

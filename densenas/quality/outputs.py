@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from densenas.errors import DenseNASError
@@ -27,20 +28,26 @@ def name_of(path: TreePath) -> str:
     return ".".join(map(str, path)) or "output"
 
 
-def paired(ours: Outputs, paths: Sequence[TreePath]) -> Outputs:
-    """`ours` under another model's `paths`: by name, or in order where one side has no names.
+def paired(ours: Outputs, shapes: Mapping[TreePath, torch.Size]) -> Outputs:
+    """`ours` under another model's paths: by name, or in order where one side has no names.
 
-    >>> import torch
-    >>> list(paired({(0,): torch.ones(1), (1,): torch.ones(2)}, [("logits",)]))
-    [('logits',)]
+    >>> paired({(0,): torch.ones(1), (1,): torch.ones(2)}, {("logits",): torch.Size([1, 1])})
+    {('logits',): tensor([[1.]])}
     """
-    shared = {path: ours[path] for path in paths if path in ours}
-    named = [any(isinstance(key, str) for path in side for key in path) for side in (ours, paths)]
-    return shared if shared or all(named) else dict(zip(paths, ours.values(), strict=False))
+    found = {path: x for path, x in ours.items() if path in shapes}
+    named = [any(isinstance(key, str) for path in side for key in path) for side in (ours, shapes)]
+    if not found and not all(named):
+        found = dict(zip(shapes, ours.values(), strict=False))
+    for path, x in found.items():
+        if x.squeeze().shape == tuple(size for size in shapes[path] if size != 1):
+            found[path] = x.reshape(shapes[path])
+    return found
 
 
 def mismatch(ours: Outputs, theirs: Outputs) -> DenseNASError:
-    shapes = [{name_of(path): tuple(x.shape) for path, x in own.items()} for own in (ours, theirs)]
+    shapes = [
+        {name_of(path): tuple(x.shape) for path, x in side.items()} for side in (ours, theirs)
+    ]
     return DenseNASError(f"The model gives {shapes[0]}, but its teacher {shapes[1]}.")
 
 

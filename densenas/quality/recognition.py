@@ -18,15 +18,16 @@ from densenas.quality.detections import (
 )
 from densenas.quality.distributions import are_probabilities
 from densenas.quality.embeddings import Embeddings
+from densenas.quality.enlargements import Enlargements, is_enlargement, small_picture
 from densenas.quality.measure import Kind, Measure, Observation
 from densenas.quality.next_token import NextToken
 from densenas.quality.outputs import floating, name_of
-from densenas.quality.tags import Tags
-from densenas.quality.upscaling import Upscaling, is_enlargement, small_picture
+from densenas.quality.tagging import Tags
 from densenas.quality.values import Prototypes, Values
 
 MEASURES: dict[str, type[Measure[Any]]] = {
-    own.name: own for own in (Classes, Tags, Embeddings, NextToken, Detections, Upscaling, Values)
+    kind.name: kind
+    for kind in (Classes, Tags, Embeddings, NextToken, Detections, Enlargements, Values)
 }
 BY_PRODUCTS = ("hidden_states", "attentions", "encoder_last_hidden_state", "router_logits")
 """Endings of the names of what transformers returns beside a result."""
@@ -49,7 +50,7 @@ def recognise(
     floats = floating(seen[0].outputs)
     if not floats:
         raise DenseNASError("The model returns no floating tensor, so no change can be judged.")
-    if any(x.isnan().any() for own in seen for x in own.outputs.values()):
+    if any(x.isnan().any() for batch in seen for x in batch.outputs.values()):
         raise DenseNASError("The model's own output holds a NaN. Look at its data and weights.")
     modules = [] if model is None else list(model.modules())
     if named in (None, "detections") and (found := _detections(seen, modules, bool(named))):
@@ -57,7 +58,7 @@ def recognise(
         beside = [path for path in floats if found.path[:-1] == path[:-1] == (0,)]
         masks = [Prototypes(path, seen) for path in beside if floats[path].ndim == 4]
         return [found, *masks * isinstance(found, RawDetections)], True
-    paths = _results([path for path in floats if all(path in own.outputs for own in seen)])
+    paths = _results([path for path in floats if all(path in batch.outputs for batch in seen)])
     paths = [path for path in paths if not _repeats(floats[path], [*floats.values()])]
     kinds = {path: _kind(path, seen, modules) if named != "values" else named for path in paths}
     if named is not None and named not in kinds.values():
@@ -82,11 +83,13 @@ def _results(paths: list[TreePath]) -> list[TreePath]:
 
 def _repeats(x: Tensor, others: list[Tensor]) -> bool:
     """Whether `x` is the logits of another output."""
-    alike = [own for own in others if own is not x and own.shape == x.shape and x.ndim == 2]
-    return any(torch.allclose(x.softmax(1), own.to(x), atol=1e-4) for own in alike if len(x.T) > 1)
+    alike = [other for other in others if other is not x and other.shape == x.shape and x.ndim == 2]
+    return any(
+        torch.allclose(x.softmax(1), other.to(x), atol=1e-4) for other in alike if len(x.T) > 1
+    )
 
 
-def _kind(path: TreePath, seen: Sequence[Observation], modules: list[nn.Module]) -> str | None:
+def _kind(path: TreePath, seen: Sequence[Observation], modules: list[Any]) -> str | None:
     x, name = seen[0].outputs[path], name_of(path).lower()
     if x.ndim < 2:
         return None
@@ -101,21 +104,21 @@ def _kind(path: TreePath, seen: Sequence[Observation], modules: list[nn.Module])
         return None
     if kind := _kind_by_model(x, width, modules):
         return kind
-    if "logit" in name or all(_is_softmax(own.outputs[path]) for own in seen):
+    if "logit" in name or all(_is_softmax(batch.outputs[path]) for batch in seen):
         return "classes" if x.ndim == 2 else "tags"
     if x.ndim == 2 and width >= 16 and bool(((x.float().norm(dim=1) - 1).abs() < 0.01).all()):
         return "embeddings"
     return None
 
 
-def _kind_by_model(x: Tensor, width: int, modules: list[nn.Module]) -> str | None:
+def _kind_by_model(x: Tensor, width: int, modules: list[Any]) -> str | None:
     """By the outermost module that says what it returns, so a wrapper is looked through."""
     labelled = "classes" if x.ndim == 2 else "tags"
-    layers = [own for own in modules if isinstance(own, nn.Linear | nn.Conv2d)]
+    layers = [part for part in modules if isinstance(part, nn.Linear | nn.Conv2d)]
     for module in modules:
-        title, config = type(module).__name__, getattr(module, "config", None)
-        is_last = not layers or any(own is layers[-1] for own in module.modules())
-        if hasattr(config, "model_type"):  # transformers
+        is_last = not layers or any(part is layers[-1] for part in module.modules())
+        if hasattr(module, "can_generate"):  # transformers
+            title, config = type(module).__name__, module.config
             is_plain = getattr(config, "problem_type", None) in (
                 None,
                 "single_label_classification",
@@ -138,7 +141,7 @@ def _kind_by_model(x: Tensor, width: int, modules: list[nn.Module]) -> str | Non
                 return (
                     labelled if x.ndim == 2 or "segmentation" in type(module).__module__ else None
                 )
-    vocabularies = {own.num_embeddings for own in modules if isinstance(own, nn.Embedding)}
+    vocabularies = {part.num_embeddings for part in modules if isinstance(part, nn.Embedding)}
     return (
         "next-token" if x.ndim == 3 and width in vocabularies and _ends_in(layers, width) else None
     )
@@ -151,7 +154,7 @@ def _ends_in(layers: Sequence[nn.Module], width: int) -> bool:
 def _is_softmax(x: Tensor) -> bool:
     """Or its logarithm."""
     axis = 1 if x.ndim > 3 else -1
-    return any(are_probabilities(own, axis) for own in (x.float(), x.float().exp()))
+    return any(are_probabilities(shares, axis) for shares in (x.float(), x.float().exp()))
 
 
 def _can_be(kind: str, path: TreePath, seen: Observation) -> bool:
@@ -165,12 +168,12 @@ def _can_be(kind: str, path: TreePath, seen: Observation) -> bool:
 
 
 def _detections(
-    seen: Sequence[Observation], modules: list[nn.Module], is_named: bool
+    seen: Sequence[Observation], modules: list[Any], is_named: bool
 ) -> Measure[Any] | None:
     outputs = seen[0].outputs
     for path, x in outputs.items():
         *folder, name = path or (None,)
-        beside = [own for own in ("logits", "pred_logits", "scores") if (*folder, own) in outputs]
+        beside = [key for key in ("logits", "pred_logits", "scores") if (*folder, key) in outputs]
         if name == "pred_boxes" and beside and beside[0] != "scores":
             return QueryDetections(path, seen, (*folder, beside[0]))
         if name == "boxes" and "scores" in beside and x.shape[-1] == 4:
@@ -179,15 +182,15 @@ def _detections(
             continue
         if _is_listed(path, seen, is_named):
             return ListedDetections(path, seen)
-        if all(_is_raw(own.outputs.get(path, x), is_named) for own in seen):
-            counts = [own.nc for own in modules if isinstance(getattr(own, "nc", None), int)]
+        if all(_is_raw(batch.outputs.get(path, x), is_named) for batch in seen):
+            counts = [part.nc for part in modules if isinstance(getattr(part, "nc", None), int)]
             return RawDetections(path, seen, counts[-1] if counts else None)
     return None
 
 
 def _is_listed(path: TreePath, seen: Sequence[Observation], is_named: bool) -> bool:
     """Rows of corners, a score and a whole number."""
-    given = [own.outputs[path] for own in seen if path in own.outputs]
+    given = [batch.outputs[path] for batch in seen if path in batch.outputs]
     if any(
         x.ndim not in (2, 3) or x.shape[-1] != given[0].shape[-1] or x.shape[-1] < 6 for x in given
     ):

@@ -82,7 +82,7 @@ def _channel_axis(path: TreePath, seen: Sequence[Observation]) -> int:
 
     def evidence(axis: int) -> tuple[bool, bool, float]:
         """Channels are as many in each batch, and differ more in scale than time steps do."""
-        sizes = {own.outputs[path].shape[axis] for own in seen}
+        sizes = {batch.outputs[path].shape[axis] for batch in seen}
         scales = x.float().nan_to_num(0, 0, 0).transpose(0, axis).flatten(1).norm(dim=1)
         return len(sizes) == 1, sizes == {1}, float(scales.clamp_min(1e-20).log().std(correction=0))
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ def shrink(
             `save_pretrained` writes what loads without densenas.
         steps: of training afterwards, on the task's loss or else to match the original.
         rule: `cost` (`params`, `macs` or `latency`), `runtime`, `target_device`, `input_size`,
-            `moves`, `protect`, `samples` and `repair`, as in a configuration's `derive` group.
+            `moves`, `protect`, `samples`, `outputs` and `repair`, as in a configuration's
+            `derive` group.
 
     >>> import torch, densenas
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
@@ -50,7 +52,7 @@ def shrink(
     steps = TrainSettings(steps=steps).steps  # refused now if bad, and not after the work
     kind = PortableShrinker if portable else Shrinker
     shrinker = kind(model, data, seed, device, callbacks, keep_class=True)
-    return _warned(shrinker.derive(asked.resolved(None)[0], steps), [])
+    return _reported(shrinker.derive(asked.resolved(None)[0], steps), shrinker, [])
 
 
 def derive(
@@ -83,12 +85,17 @@ def derive(
     found = shrinker.derive(resolved)
     if asked != resolved and found.cost == found.dense_cost:
         notes.append('The default threshold cut nothing. Search first, or give budget="50%".')
-    return _warned(found, notes)
+    return _reported(found, shrinker, notes)
 
 
-def _warned(found: Derivation, notes: list[str]) -> Derivation:
-    if found.fidelity is not None and found.fidelity.ruined:
-        notes.append(str(found.fidelity))
-    for note in notes:
+def _reported(found: Derivation, shrinker: Shrinker, notes: list[str]) -> Derivation:
+    """With the task's metric, and a warning of what was ruined."""
+    found = replace(found, metric=shrinker.task_metric(found.model))
+    verdicts = [
+        verdict
+        for verdict in (found.metric, found.fidelity)
+        if verdict is not None and verdict.ruined
+    ]
+    for note in [*notes, *map(str, verdicts[:1])]:
         warnings.warn(note, stacklevel=3)
     return found

@@ -10,6 +10,7 @@ from densenas.darts.threshold import DEFAULT_THRESHOLD
 from densenas.digests import text_digest
 from densenas.errors import DenseNASError, suggestion
 from densenas.graph.cost import Measure
+from densenas.quality.measure import Kind
 from densenas.settings import Settings
 from densenas.shrinking.budget import Budget
 from densenas.shrinking.moves import MOVES
@@ -39,6 +40,8 @@ class Rule(Settings):
     """The paths of modules that a budget must leave as they are. `*` and `?` are wildcards."""
     samples: Annotated[int, Field(ge=1, le=10**7)] = 512
     """The most samples on which to measure, repair and judge."""
+    outputs: Kind | None = None
+    """The kind of output, by which quality is measured. By default it is recognised."""
 
     @field_validator("moves", "protect", mode="before")
     @classmethod
@@ -111,7 +114,7 @@ class Rule(Settings):
             parts = ["budget", self.budget.replace("%", "pct"), self.cost.removesuffix("params")]
         if self.cost == "latency":
             parts += [self.runtime, self.input_size or ""]
-        digested = {"moves", "protect", "samples", "target_device"}
+        digested = {"moves", "protect", "samples", "outputs", "target_device"}
         if others := self.model_dump(include=digested, exclude_defaults=True):
             parts.append(text_digest([repr(others)])[:8])
         return "-".join(filter(None, [*parts, "" if self.repair else "unrepaired"]))

@@ -1,8 +1,8 @@
 """Measures a network once, and then repairs and judges any plan for it."""
 
-import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,13 +11,17 @@ from torch import nn
 from densenas.graph.layer import Layer
 from densenas.graph.nested import tensors
 from densenas.graph.running import call
+from densenas.quality.fidelity import Fidelity
+from densenas.quality.judge import Judge, objective_for
+from densenas.quality.objective import Objective
+from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
+from densenas.shrinking.calibration.drawing import DataRow
 from densenas.shrinking.calibration.positions import Quotas, chunk_size
 from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.shrinking.calibration.statistics import LayerSamples, Statistics, measure
-from densenas.shrinking.fidelity import Judge
 from densenas.shrinking.importance.brain_surgeon import Sensitivity
 from densenas.shrinking.importance.trial_cuts import MOST_TRIALS, correct
 from densenas.shrinking.reconstruct.sequential import repair
@@ -33,14 +37,41 @@ TRIAL_PASSES, FEWEST_TRIAL_SAMPLES, MOST_TRIAL_SAMPLES = 2, 4, 32
 QUICK_SHARE, FEWEST_QUICK_SAMPLES = 0.2, 64
 """A quick repair uses this share of the samples."""
 
+CHOOSING_SHARE, CONFIRMING_SHARE, MOST_HELD_OUT = 1 / 12, 1 / 8, 512
+"""Of the samples. Ranking by the loss needs fewer than estimating the drop does."""
+EVIDENCE_SHARE = 0.25
+"""Of the samples that are fitted to, from which the kind and scale of the outputs are taken."""
+
 
 class Engine:
-    def __init__(self, original: Original, calibration: CalibrationSet, report: Report) -> None:
+    """The samples are split in three: to fit to, to choose by, and to confirm on.
+
+    Args:
+        outputs: the kind of output, if it is not to be recognised.
+        has_class_labels: whether an output of unclear kind is known to be logits.
+    """
+
+    def __init__(
+        self,
+        original: Original,
+        calibration: CalibrationSet,
+        report: Report,
+        outputs: str | None = None,
+        has_class_labels: bool = False,
+    ) -> None:
         self.original, self.network, self.report = original, original.network, report
         self.calibration, self.dense = calibration, Plan.dense(original.network)
+        self._outputs, self._has_class_labels = outputs, has_class_labels
         self.checker = Checker(original, calibration)
         self.chunk_size = chunk_size(self.network, batch_size(original.inputs))
-        self.fitted, self._held = calibration.chunks(self.chunk_size)
+        held = [
+            min(x, MOST_HELD_OUT / calibration.count) for x in (CHOOSING_SHARE, CONFIRMING_SHARE)
+        ]
+        fitting, choosing, self._confirming = calibration.parts([1 - sum(held), *held])
+        self.held_out, self._choosing = choosing + self._confirming, choosing or fitting
+        # Repair holds out a chunk in seven, so there must be some.
+        most = min(self.chunk_size, 128, math.ceil(calibration.count / 9))
+        self.fitted = calibration.batched(fitting, most)
         chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
         self._samples = LayerSamples(chunks, Quotas(self.network, scales), {})
@@ -56,32 +87,51 @@ class Engine:
         return repair(plan, self._samples._replace(chunks=chunks), self.statistics, progress, quick)
 
     def loss(self, plan: Plan, fits: Fits, judge: Judge | None = None) -> float:
-        """On the samples that are held out."""
-        return (judge or self.judge)(
+        """On the samples that are held out to choose by."""
+        return (judge or self.judge).loss(
             lambda batch: Masked(plan, fits).run(self.calibration.placed(batch))
-        )[0]
+        )
+
+    def fidelity(self, model: nn.Module) -> Fidelity:
+        """On the samples that neither fitted nor chose anything."""
+        found = self._confirmer(self.runner(model))
+        return replace(found, samples=sum(row.size for row in self._confirming))
+
+    @cached_property
+    def measure(self) -> Objective:
+        model, count = self.network.model, math.ceil(EVIDENCE_SHARE * len(self.fitted))
+        fit = partial(objective_for, self.runner(model), self.fitted[:count], model=model)
+        found = fit(self._outputs)
+        if self._has_class_labels and not found.is_recognised:
+            axes = next(iter(outputs_of(self.runner(model)(self.calibration.few(1))).values())).ndim
+            return fit("classes") if axes == 2 else fit("tags") if axes > 3 else found
+        return found
 
     @cached_property
     def judge(self) -> Judge:
-        held = sum(map(batch_size, self._held))
-        return Judge(self.runner(self.network.model), self._held or self.fitted, held)
+        """Chooses among candidates."""
+        return self._judge_of(self._choosing)
+
+    @cached_property
+    def _confirmer(self) -> Judge:
+        return self._judge_of(self._confirming or self._choosing)
+
+    def _judge_of(self, rows: list[DataRow]) -> Judge:
+        batches = self.calibration.batched(rows, self.chunk_size)
+        return Judge(self.runner(self.network.model), batches, self.measure)
 
     @cached_property
     def statistics(self) -> dict[Layer, Statistics]:
-        progress = partial(self.report, "measure")
-        return measure(self.dense, self._samples, self.judge.yardstick, progress)
+        return measure(self.dense, self._samples, self.measure, partial(self.report, "measure"))
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
         found = {layer: Sensitivity(measured) for layer, measured in self.statistics.items()}
         count = round(TRIAL_PASSES * self.calibration.count / max(min(len(found), MOST_TRIALS), 1))
         count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)
-        batches = self.calibration.divided(self.judge.batches, count)
-        sizes = list(itertools.accumulate(map(batch_size, batches)))
-        batches = batches[: max(1, sum(size <= 1.25 * count for size in sizes))]
-        judge = Judge(self.runner(self.network.model), batches, 0, self.judge.yardstick)
-        loss_of = partial(self.loss, self.dense, judge=judge)
-        correct(found, loss_of, sizes[len(batches) - 1], partial(self.report, "probe"))
+        rows = self._choosing[: math.ceil(count / self._choosing[0].size)]
+        loss_of = partial(self.loss, self.dense, judge=self._judge_of(rows))
+        correct(found, loss_of, sum(row.size for row in rows), partial(self.report, "probe"))
         return found
 
 

@@ -1,7 +1,9 @@
 """Trains a shrunk network for some steps, at a rate that a few trial steps choose."""
 
+import copy
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,17 +15,18 @@ from densenas.errors import Diverged
 from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors
 from densenas.graph.paths import path_matcher
+from densenas.graph.tape import results_of
+from densenas.quality.judge import Judge
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.fidelity import Outputs, outputs_of
 from densenas.tasks.base import BaseTask, Batch, Part
-from densenas.training.progress import Callback
+from densenas.training.progress import Callback, Progress
 from densenas.training.retraining import retrain
 
 BATCH = 16
 RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.03, 6, 50
-TEACHER_BYTES = 2**30
-"""The original's outputs are kept for later epochs, up to this much."""
+LEAST_GAIN = 0.03
+"""A smaller fall in the loss of distillation is as likely to be chance."""
 
 
 @torch.enable_grad()
@@ -35,8 +38,11 @@ def recover(
     device: torch.device,
     callbacks: Sequence[Callback] = (),
     protect: Iterable[str] = (),
-) -> None:
-    """Trains `model` in place, and leaves it with the weights that validated best."""
+) -> bool:
+    """Trains `model` in place. If that was no clear gain it is undone, and False is returned.
+
+    Ctrl-C ends the training, and leaves the best weights so far.
+    """
     home, protected = next(model.parameters()).device, path_matcher(model, protect, empty=False)
     flags = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
     all_frozen = not any(flags.values())  # as after loading for inference
@@ -48,14 +54,35 @@ def recover(
         "optimizer": "muon",
         "compile": False,
     }
+    untrained, validations = copy.deepcopy(model.state_dict()), []
+
+    def note(progress: Progress) -> None:
+        validations.extend([progress.metrics] if progress.metrics else [])
+
     with ExitStack() as stack:
         if isinstance(task, Imitation):
             stack.enter_context(model.register_forward_pre_hook(_in_eval_mode))
-        settings["lr"] = _rate(model, task, steps, settings)
-        retrain(model, task, steps=steps, callbacks=callbacks, validations=5, **settings)
+        try:
+            settings["lr"] = _rate(model, task, steps, settings)
+            watchers = [note, *callbacks]
+            retrain(model, task, steps=steps, callbacks=watchers, validations=5, **settings)
+        except KeyboardInterrupt:
+            warnings.warn("The steps were stopped. The result is the best so far.", stacklevel=2)
+    if not (
+        has_gained := bool(validations[1:]) and _is_gain(task, validations[0], validations[-1])
+    ):
+        model.load_state_dict(untrained)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(flags[name])
     model.to(home).zero_grad()
+    return has_gained
+
+
+def _is_gain(task: BaseTask, first: dict[str, float], last: dict[str, float]) -> bool:
+    """By the last validation, since the best of several is partly luck."""
+    if isinstance(task, Imitation):
+        return last["loss"] < (1 - LEAST_GAIN) * first["loss"] and last["drop"] <= first["drop"]
+    return task.merit(last) >= task.merit(first) and last.get("loss", 0) <= first.get("loss", 0)
 
 
 def _in_eval_mode(model: nn.Module, _: Any) -> None:
@@ -89,48 +116,45 @@ def _rate(model: nn.Module, task: BaseTask, steps: int, settings: dict[str, Any]
 
 
 class Imitation(BaseTask):
-    """Match the original by the engine's yardstick, on all samples but those that it holds out."""
+    """Distillation by the engine's measure, on all the data but the samples that are held out.
+
+    Args:
+        teacher: in eval mode. The default is the original.
+    """
 
     metric, higher_is_better, shuffles = "loss", False, True
 
-    def __init__(self, engine: Engine, steps: int) -> None:
-        calibration, size = engine.calibration, min(BATCH, 2 * engine.chunk_size)
-        self._engine = engine
-        self._batches = calibration.divided([*engine.fitted, *calibration.read(steps * size)], size)
-        self._kept: dict[int, Outputs] = {}
-        self._bytes = 0
+    def __init__(self, engine: Engine, teacher: nn.Module | None = None) -> None:
+        self._engine, self._size = engine, min(BATCH, 2 * engine.chunk_size)
+        self._teacher = engine.runner(teacher or engine.network.model)
+        self._judge = engine.judge
+        if teacher is not None and engine.judge.loss(self._teacher) > 1e-8:
+            kind = engine.measure.name if engine.measure.is_recognised else None
+            self._judge = Judge(self._teacher, engine.judge.batches, kind, teacher)
+
+    @property
+    def follows_original(self) -> bool:
+        return self._judge is self._engine.judge
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
-        generator = torch.Generator().manual_seed(seed % 2**63)
-        epochs = (
-            torch.randperm(len(self._batches), generator=generator).tolist()
-            for _ in itertools.count()
-        )
-        for at in itertools.islice(itertools.chain.from_iterable(epochs), start, None):
-            yield map_tensors(Tensor.clone, self._batches[at]), self._teacher(at)
+        batches = self._engine.calibration.training(self._engine.held_out, self._size, seed)
+        for inputs in itertools.islice(batches, start, None):
+            with torch.no_grad():
+                target = results_of(self._teacher(inputs))
+            yield map_tensors(Tensor.clone, inputs), target
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
         return batch[0]
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
-        return self._engine.judge.yardstick.loss(outputs_of(output), batch[1], batch[0])
+        return self._judge.measure.loss(output, batch[1], batch[0])
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        loss, fidelity = self._engine.judge(self._engine.runner(model))
-        return {"loss": loss, "error": fidelity.error}
+        fidelity = self._judge(self._engine.runner(model))
+        return {"loss": fidelity.loss, "drop": fidelity.drop}
 
     def example(self) -> tuple[Any, ...]:
-        return self._batches[0]
+        return self._engine.fitted[0]
 
     def fingerprint(self) -> str:
-        raise NotImplementedError("A recovery keeps no checkpoint.")
-
-    @torch.no_grad()
-    def _teacher(self, at: int) -> Outputs:
-        if at in self._kept:
-            return self._kept[at]
-        outputs = outputs_of(self._engine.runner(self._engine.network.model)(self._batches[at]))
-        self._bytes += sum(x.nbytes for x in outputs.values())
-        if self._bytes <= TEACHER_BYTES:
-            self._kept[at] = outputs
-        return outputs
+        raise NotImplementedError("Fine-tuning keeps no checkpoint.")

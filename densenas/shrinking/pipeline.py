@@ -21,20 +21,20 @@ from densenas.graph.cost import Cost, count
 from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
-from densenas.shrinking.calibration.samples import CalibrationSet, Data, model_inputs
+from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Count, Latency, Meter
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.finetune import Imitation, recover
+from densenas.shrinking.finetune import BATCH, Imitation, recover
 from densenas.shrinking.moves import MOVES
-from densenas.shrinking.result import Derivation
+from densenas.shrinking.result import Derivation, TaskMetric
 from densenas.shrinking.search.planner import Choice, Planner
 from densenas.shrinking.summary import pinned, pinned_text, summaries
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
 from densenas.space.junction import searched_junctions
 from densenas.space.wiring import Wiring
-from densenas.tasks.base import BaseTask
+from densenas.tasks.base import BaseTask, validate
 from densenas.tasks.distillation import Distillation
 from densenas.training.devices import pick_device
 from densenas.training.progress import Callback, Progress
@@ -93,6 +93,7 @@ class Shrinker:
             states = threshold_states(shares, rule.threshold)
             return self._adopted(self.wiring.genotype(states, shares), rule)
         with self._repeatable():
+            self._engine(rule, steps)
             planner = self._planner(rule, meter)
             limit = _possible_limit(planner, rule)
             choice = planner.within(limit) if limit < planner.meter.dense else None
@@ -165,11 +166,14 @@ class Shrinker:
         else:
             genotype = genotype_of(self.model) or Genotype({})
             model = mark(copied(self.model), genotype)
-        task = self.recovery_task(rule, steps) if steps else None
-        if task is not None:
-            recover(model, task, steps, self.seed, self.device, self.callbacks, rule.protect)
-        _, fidelity = engine.judge(engine.runner(working_copy(model, self.device)))
-        fidelity = replace(fidelity, imitates=task is not self.data)
+        imitates = True
+        if steps:
+            task = self.recovery_task(rule)
+            has_gained = recover(
+                model, task, steps, self.seed, self.device, self.callbacks, rule.protect
+            )
+            imitates = not has_gained or (isinstance(task, Imitation) and task.follows_original)
+        fidelity = replace(engine.fidelity(working_copy(model, self.device)), imitates=imitates)
         timing = None
         if isinstance(meter, Latency):
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
@@ -178,26 +182,37 @@ class Shrinker:
         costs = count(copied(model), self.example), self.dense_cost
         return Derivation(model, genotype, *costs, rule, timing, fidelity, layers, reasons)
 
-    def recovery_task(self, rule: Rule, steps: int) -> BaseTask:
-        """The task itself if it has a loss of its own, or else to match the original."""
-        if isinstance(self.data, BaseTask) and not isinstance(self.data, Distillation):
-            return self.data
-        return Imitation(self._engine(rule), steps)
+    def task_metric(self, model: nn.Module) -> TaskMetric | None:
+        """The original's and `model`'s, if the data is a task."""
+        if not isinstance(task := self.data, BaseTask):
+            return None
+        with self._repeatable():
+            scores = [validate(working_copy(x, self.device), task) for x in (self._dense(), model)]
+        before, after = (score[task.metric] for score in scores)
+        return TaskMetric(task.metric, before, after, task.higher_is_better)
 
-    def _engine(self, rule: Rule) -> Engine:
-        key = rule.protect, rule.samples
+    def recovery_task(self, rule: Rule) -> BaseTask:
+        """The task itself if it has its own loss, or else to match its teacher or the original."""
+        if isinstance(self.data, Distillation):
+            return Imitation(self._engine(rule), working_copy(self.data.teacher, self.device))
+        return self.data if isinstance(self.data, BaseTask) else Imitation(self._engine(rule))
+
+    def _engine(self, rule: Rule, steps: int = 0) -> Engine:
+        key = rule.protect, rule.samples, rule.outputs
         if key not in self._engines:
-            working = working_copy(self.model, self.device)
-            inputs, wiring = model_inputs(working, self.data, self.seed), self.wiring
-            calibration = CalibrationSet(working, inputs, rule.samples)
+            working, wiring = working_copy(self.model, self.device), self.wiring
+            calibration = CalibrationSet(working, self.data, rule.samples, self.seed, steps * BATCH)
             where = calibration.few(2), self.device, rule.protect
             original = Supernet(wiring, *where) if wiring else Original(self.model, *where)
             calibration.model = original.network.model
-            self._engines[key] = Engine(original, calibration, self._report)
+            is_labelled = isinstance(self.data, BaseTask) and self.data.has_class_labels
+            self._engines[key] = Engine(
+                original, calibration, self._report, rule.outputs, is_labelled
+            )
         return self._engines[key]
 
     def planner(self, rule: Rule, meter: Meter | None = None) -> Planner:
-        """Planners of one `protect` and `samples` share their statistics, whatever their meters."""
+        """Planners of one `protect`, `samples` and `outputs` share their statistics."""
         with self._repeatable():
             return self._planner(rule, meter)
 

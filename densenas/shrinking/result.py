@@ -7,11 +7,30 @@ from torch import nn
 import densenas
 from densenas.deploy.latency import Timing
 from densenas.graph.cost import Cost
+from densenas.quality.fidelity import RUINED, Fidelity
 from densenas.shrinking.config import Rule
-from densenas.shrinking.fidelity import Fidelity
 from densenas.shrinking.summary import LayerSummary, moves_text, pinned_text
 from densenas.space.genotype import Genotype
 from densenas.text import amount
+
+
+@dataclass(frozen=True)
+class TaskMetric:
+    """On the task's validation samples."""
+
+    name: str
+    before: float
+    after: float
+    higher_is_better: bool
+
+    @property
+    def ruined(self) -> bool:
+        """Whether a score has lost a tenth. A loss or an error has no such scale."""
+        return self.higher_is_better and not self.after >= self.before - 0.1 * abs(self.before)
+
+    def __str__(self) -> str:
+        text = f"The task's {self.name} went from {self.before:.4g} to {self.after:.4g}."
+        return text + RUINED * self.ruined
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,8 @@ class Derivation:
     layers: tuple[LayerSummary, ...] = field(default=(), repr=False)
     pinned: dict[str, str] = field(default_factory=dict, repr=False)
     """Why a layer or another weight could not be narrowed, by its path."""
+    metric: TaskMetric | None = None
+    """With a task, its deciding metric before and after."""
 
     def __str__(self) -> str:
         now, dense = self.cost, self.dense_cost
@@ -48,7 +69,7 @@ class Derivation:
         if timing := self.timing:
             times = f"{1000 * timing.dense_seconds:.3g} ms to {1000 * timing.seconds:.3g} ms"
             lines.append(f"Latency: {times} ({timing.speed_up:.2f} times as fast)")
-        lines += [moves_text(self.layers), *([str(self.fidelity)] if self.fidelity else [])]
+        lines += [moves_text(self.layers), *map(str, filter(None, [self.fidelity, self.metric]))]
         if reasons := pinned_text(self.pinned):
             lines += ["Kept at their width:", *reasons]
         return "\n".join(lines)

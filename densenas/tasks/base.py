@@ -16,6 +16,9 @@ Batch = Any
 Part = Literal["weights", "alpha", "all"]
 """A search trains weights and α on separate samples; retraining uses all of them."""
 
+Order = Literal["shuffled", "stored", "stream"]
+"""Samples come in random order; or may be sorted, and are all in memory; or may be sorted."""
+
 
 class BaseTask(ABC):
     """Supplies batches, a loss and metrics. Subclass it where `Task` does not fit.
@@ -34,6 +37,12 @@ class BaseTask(ABC):
 
     shuffles = False
     """Whether another seed alone gives other batches, which spares reading up to a late start."""
+
+    order: Order = "shuffled"
+    """That of `one_pass`."""
+
+    has_class_labels = False
+    """Whether the loss is a cross-entropy, which tells that the outputs are logits."""
 
     replayable = False
     """Whether `inputs` and `loss` do the same tensor operations on every batch."""
@@ -88,6 +97,10 @@ class BaseTask(ABC):
         It ends with the samples. A task that draws new ones for ever, such as crops, never does.
         """
         return self.batches("all", seed)
+
+    def further_pass(self, seed: int, number: int) -> Iterator[Batch]:
+        """`one_pass` in the same order, but augmented anew if the task can do that."""
+        return self.one_pass(seed)
 
     def describe(self) -> str:
         """The data in a few words, if the task can say."""

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
-from densenas.graph.nested import floating_tensors, map_tensors, tensors
+from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_for_loss, placed_like
+from densenas.quality.outputs import mismatch, outputs_of, paired
 from densenas.tasks import loaders
 from densenas.tasks.base import Batch, items
 from densenas.tasks.loader_task import Keys, Task
@@ -41,7 +42,7 @@ class Distillation(Task):
         alpha: Iterable[Batch] | None = None,
         batch_dim: int | None = None,
     ) -> None:
-        self._teacher = copied(teacher).eval().requires_grad_(False)
+        self.teacher = copied(teacher).eval().requires_grad_(False)
         if inputs is None and not isinstance(val, Iterator):
             inputs = inputs_of(teacher, next(loaders.epoch(val, 0, 0)))
         super().__init__(
@@ -59,10 +60,10 @@ class Distillation(Task):
     def targets(self, batch: Batch) -> tuple[Any, ...]:
         inputs = map_tensors(Tensor.clone, self.inputs(batch))
         for tensor in list(tensors(inputs).values())[:1]:
-            self._teacher.to(tensor.device)
+            self.teacher.to(tensor.device)
         with torch.no_grad():
-            output = call(self._teacher, placed_like(self._teacher, inputs))
-        return (placed_for_loss(self._teacher, output),)
+            output = call(self.teacher, placed_like(self.teacher, inputs))
+        return (placed_for_loss(self.teacher, output),)
 
 
 def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
@@ -83,19 +84,12 @@ def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
 
 
 def _pairs(output: Any, target: Any) -> list[tuple[Tensor, Tensor]]:
-    """By name, or in order where one side has no names. In training a student may add outputs."""
-    ours, theirs = floating_tensors(output), floating_tensors(target)
-    paths = [(path, path) for path in theirs if path in ours]
-    named = [any(isinstance(key, str) for path in side for key in path) for side in (ours, theirs)]
-    if not paths and not all(named):
-        paths = list(zip(ours, theirs, strict=False))
-    if not paths or any(ours[a].numel() != theirs[b].numel() for a, b in paths):
-        shapes = [
-            {".".join(map(str, path)) or "output": tuple(x.shape) for path, x in side.items()}
-            for side in (ours, theirs)
-        ]
-        raise DenseNASError(f"The model gives {shapes[0]}, but its teacher {shapes[1]}.")
-    return [(ours[a].flatten(), theirs[b].flatten()) for a, b in paths]
+    """In training a student may add outputs."""
+    given, theirs = outputs_of(output), outputs_of(target)
+    ours = paired(given, {path: x.shape for path, x in theirs.items()})
+    if not ours or any(x.numel() != theirs[path].numel() for path, x in ours.items()):
+        raise mismatch(given, theirs)
+    return [(x.flatten(), theirs[path].flatten()) for path, x in ours.items()]
 
 
 def _mean_square(output: Any, target: Any) -> Tensor:

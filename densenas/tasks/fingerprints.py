@@ -37,7 +37,7 @@ def fingerprint(sources: Iterable[Iterable[Batch]], keys: Collection[Any]) -> st
         steady = [key for key in keys if key not in unsteady]
         every = loaders.epoch(loaders.each_once(loader, 0), 0, 0) if steady else ()
         for batch in islice(every, None if length else STREAM_BATCHES):
-            whole.update(_digest([items(batch)[key] for key in steady]))
+            whole.update(digest_of([items(batch)[key] for key in steady]))
     return f"{first.hexdigest()[:16]}-{whole.hexdigest()[:16]}"
 
 
@@ -70,7 +70,7 @@ def _unsteady_items(loader: Iterable[Batch]) -> set[Any]:
         again = bool(seen)
         for number, batch in enumerate(islice(loaders.epoch(loader, 0, 0), FIRST_BATCHES)):
             for key, item in items(batch).items():
-                digest = _digest(item)
+                digest = digest_of(item)
                 if seen.setdefault((number, key), digest) != digest:
                     unsteady.add(key)
             samples += batch_size(batch) * again
@@ -79,7 +79,7 @@ def _unsteady_items(loader: Iterable[Batch]) -> set[Any]:
     return unsteady
 
 
-def _digest(value: Any) -> bytes:
+def digest_of(value: Any) -> bytes:
     digest = hashlib.sha256()
     for leaf in leaves(value).values():
         if isinstance(leaf, Tensor):

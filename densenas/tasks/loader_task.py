@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DistributedSampler
 
 from densenas.errors import DenseNASError, suggestion
@@ -86,6 +87,8 @@ class Task(BaseTask):
         self._names = list(inputs) if isinstance(inputs, Mapping) else self._inputs
         self._axis = loaders.batch_axis(val, self.inputs) if batch_dim is None else batch_dim
         self.batch_axis, self.shuffles = self._axis or 0, loaders.shuffles(train)
+        self.order = loaders.order_of(train)
+        self.has_class_labels = loss is cross_entropy or isinstance(loss, nn.CrossEntropyLoss)
 
     def batches(self, part: Part, seed: int, start: int = 0) -> Iterator[Batch]:
         if self._alpha is not None:
@@ -95,7 +98,10 @@ class Task(BaseTask):
         return loaders.stream(loader, seed, start)
 
     def one_pass(self, seed: int) -> Iterator[Batch]:
-        return loaders.epoch(loaders.each_once(self._train, seed), seed, 0)
+        return self.further_pass(seed, 0)
+
+    def further_pass(self, seed: int, number: int) -> Iterator[Batch]:
+        return loaders.epoch(loaders.mixed(self._train, seed), seed, number)
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
         values = tuple(_item(batch, key) for key in self._inputs)

@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from typing import Any, TypeGuard
 
 from torch.utils.data import (
@@ -19,7 +20,7 @@ from torch.utils.data import (
 from densenas.errors import DenseNASError
 from densenas.graph.nested import tensors
 from densenas.graph.running import seeded
-from densenas.tasks.base import Batch
+from densenas.tasks.base import Batch, Order
 
 ALPHA_SHARE = 0.25
 
@@ -79,12 +80,44 @@ def each_once(loader: Iterable[Batch], seed: int) -> Iterable[Batch]:
     return loader
 
 
-def _drawable(loader: DataLoader[Any]) -> list[int]:
-    """A sampler may draw from only a part of its dataset."""
+def mixed(loader: Iterable[Batch], seed: int) -> Iterable[Batch]:
+    """As `each_once`, for a loader with a `batch_sampler` or with no batch size too."""
+    if _can_resample(loader) or not (isinstance(loader, DataLoader) and known_length(loader)):
+        return each_once(loader, seed)
+    shuffled = random.Random(seed).sample
+    if loader.batch_sampler is None:
+        with seeded(0):
+            return altered(loader, sampler=shuffled(keys := list(loader.sampler), len(keys)))
+    # In pairs out of its own batches, since `collate_fn` may need samples of one size.
+    seen, pairs = set[Any](), []
+    with seeded(0):
+        for batch in itertools.islice(loader.batch_sampler, len(loader)):
+            new = [key for key in dict.fromkeys(map(_plain, batch)) if key not in seen]
+            seen.update(new)
+            pairs += [new[at : at + 2] for at in range(0, len(new), 2)]
+    return altered(loader, batch_sampler=shuffled(pairs, len(pairs)))
+
+
+def order_of(loader: Iterable[Batch]) -> Order:
+    """That of `mixed(loader)`."""
+    if isinstance(loader, DataLoader) and known_length(loader) and loader.batch_sampler is not None:
+        return "shuffled"
+    return "stored" if isinstance(loader, list | tuple) else "stream"
+
+
+def _drawable(loader: DataLoader[Any]) -> list[Any]:
+    """A sampler may draw from only a part of its dataset. An unknown one shows it in an epoch."""
     sampler: Any = loader.sampler
-    every = range(len(loader.dataset))  # type: ignore[arg-type]
-    listed = sampler if isinstance(sampler, Sequence) else getattr(sampler, "indices", every)
-    return sorted({int(index) for index in listed})
+    if type(sampler) is RandomSampler:
+        return list(range(len(sampler.data_source)))
+    if type(sampler) is WeightedRandomSampler:
+        return sampler.weights.nonzero()[:, 0].tolist()
+    with seeded(0):
+        return sorted(set(map(_plain, itertools.islice(sampler, len(sampler)))))
+
+
+def _plain(key: Any) -> Any:
+    return key.item() if hasattr(key, "item") else key
 
 
 def shuffles(loader: Iterable[Batch]) -> bool:
@@ -98,7 +131,9 @@ def _can_resample(loader: Iterable[Batch]) -> TypeGuard[DataLoader[Any]]:
 
 def known_length(loader: Iterable[Batch]) -> int | None:
     streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
-    return len(loader) if isinstance(loader, Sized) and not streams else None
+    with suppress(TypeError):  # a sampler need not have a length
+        return len(loader) if isinstance(loader, Sized) and not streams else None
+    return None
 
 
 def _partition(size: int) -> tuple[set[int], set[int]]:

@@ -58,7 +58,7 @@ def test_a_network_with_no_concatenation_goes_through_the_commands(densenas, pla
     assert derived["dense_params"] == parameter_count(plain(width=24))
     assert 0.5 < derived["params"] / derived["dense_params"] <= 0.6
     assert derived["metrics"]["psnr"] == pytest.approx(derived["dense_metrics"]["psnr"], abs=1)
-    assert "from the original's" in densenas("derive", *own).out
+    assert "dB of PSNR" in densenas("derive", *own).out
     assert (
         densenas("retrain", *own, "--steps", 2, "--json").json["derived"]["name"] == derived["name"]
     )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional as F
 
-from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.nested import tensors
 from densenas.quality.boxes import Boxes
 from densenas.quality.judge import Judge
 
@@ -222,7 +222,7 @@ CURVED = {
 def test_the_noise_has_the_curvature_of_the_loss(kind):
     x = CURVED[kind]()
     objective, step = Judge(lambda _: x, [0], kind).measure, 0.003 * x * torch.randn_like(x)
-    loss = len(x) * objective.loss(x + step, map_tensors(torch.clone, x), 0)
+    loss = len(x) * objective.loss(x + step, {(): x}, 0)
     x.requires_grad_()
     slopes = [(torch.autograd.grad(objective.noise(x, 0), x)[0] * step).sum() for _ in range(300)]
     assert float(torch.stack(slopes).square().mean()) == pytest.approx(float(loss), rel=0.25)

@@ -12,10 +12,10 @@ from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.network import DependencyGroup
 from densenas.graph.running import call, devices_of, mode, quiet_trial, resized, seeded
 from densenas.graph.tape import buffers_restored, results_of
+from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.calibration.samples import CalibrationSet
-from densenas.shrinking.fidelity import outputs_of
 from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 

@@ -1,8 +1,9 @@
-"""The samples on which a network is measured, each read from the user's data once."""
+"""The samples on which a network is measured: distinct, and drawn from all of the user's data."""
 
 import itertools
 import math
-from collections import defaultdict
+import random
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,91 +14,93 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from densenas.errors import DenseNASError, first_line
-from densenas.graph.nested import floating_tensors, leaves, map_tensors, tensors
+from densenas.graph.nested import floating_tensors, map_tensors, tensors
 from densenas.graph.running import MemoryFormat, NamedInputs, call, placed_like, quiet_trial
 from densenas.graph.tape import results_of
+from densenas.shrinking.calibration.drawing import (
+    MOST_REPEATS,
+    DataRow,
+    Reservoir,
+    joined,
+    mixed_batches,
+)
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
 from densenas.tasks.distillation import inputs_of
 
 Data = BaseTask | Iterable[Any]
 
-MOST_BYTES = 2**30
-"""Reading stops early once the samples take this much."""
-
-HELD_OUT, MOST_HELD_OUT = 1 / 8, 128
-
-
-def model_inputs(model: nn.Module, data: Data, seed: int) -> Iterator[Any]:
-    """The model's arguments from each batch of one pass over `data`."""
-    if isinstance(data, BaseTask):
-        return (map_tensors(Tensor.clone, data.inputs(batch)) for batch in data.one_pass(seed))
-    if isinstance(data, Tensor | Mapping):
-        data = [data]
-    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-        raise DenseNASError("A Dataset gives samples, not batches. Put it in a DataLoader.")
-    if not isinstance(data, Iterable):
-        raise DenseNASError(f"The data is a Task or an iterable of batches, not {data!r:.60}.")
-    # The data may be sorted. Costs are counted at the first batch, so that stays first.
-    if isinstance(data, Sequence):
-        data = [*data[:1], *loaders.each_once(list(data[1:]), seed)]
-    else:
-        data = loaders.each_once(data, seed)
-
-    def arguments(batch: Any) -> Any:
-        # A stream may fill the same tensors again.
-        batch = batch if isinstance(data, Sequence) else map_tensors(Tensor.clone, batch)
-        own, keys = items(batch), inputs_of(model, batch)
-        return NamedInputs.of((own[key] for key in keys), keys)
-
-    return map(arguments, loaders.epoch(data, seed, 0))
+STRETCH, STRETCH_BYTES, STRETCH_SECONDS = 200, 2**32, 60
+"""A stream may be sorted, and may never end. It is read for so many times the samples that are
+wanted, or to either of the other limits."""
 
 
 class CalibrationSet:
-    """Up to `samples` samples, on the CPU. `model` is in eval mode."""
+    """Up to `samples` distinct samples of `data`, on the CPU. `model` is in eval mode.
 
-    def __init__(self, model: nn.Module, inputs: Iterator[Any], samples: int) -> None:
-        self.model = model
-        first = next(inputs, None)
+    Args:
+        spare: how many more to keep for training, if the data can be read only once.
+
+    >>> data = torch.arange(1000.0)[:, None] // 10  # sorted, and each row ten times
+    >>> drawn = CalibrationSet(nn.Linear(1, 1), data, 40)
+    >>> fit, choose, confirm = drawn.split([0.5, 0.25, 0.25], most=10)
+    >>> len(fit), len(torch.cat([x for (x,) in fit + choose + confirm]).unique())
+    (2, 40)
+    """
+
+    def __init__(
+        self, model: nn.Module, data: Data, samples: int, seed: int = 0, spare: int = 0
+    ) -> None:
+        self.model, self._data, self._seed = model, _checked(data), seed
+        self._order = data.order if isinstance(data, BaseTask) else loaders.order_of(self._data)
+        self._unread = enumerate(self._pass(0))
+        number, first = next(self._unread, (0, None))
         if first is None or not tensors(first):
             raise DenseNASError("The data has no batch of torch tensors. Give a list of them.")
         self.layout: Callable[[Any], Any] = lambda inputs: inputs
         self._require_runs(first)
         self.divisible = self._is_divisible(first)
         """Whether a batch's first dimension holds samples that do not affect each other."""
-        self._unread = itertools.chain([first], inputs)
-        self.batches = self.read(samples)
-        self.count = sum(map(batch_size, self.batches))
+        self._first = take_samples(first, slice(2)) if self.divisible else first
+        wanted = samples + spare * isinstance(data, Iterator)
+        rows = self._draw(itertools.chain([(number, first)], self._unread), wanted)
+        totals = list(itertools.accumulate(row.size for row in rows))
+        kept = 1 + sum(total < samples for total in totals[:-1])
+        self.rows, self._spare, self.count = rows[:kept], rows[kept:], totals[kept - 1]
+        for row in self.rows:
+            if (where := not_finite(row.inputs)) and where.startswith("nan"):
+                raise DenseNASError(f"The data holds a NaN: a sample has {where}.")
         self.layout = MemoryFormat(model, self.few(2))
 
-    def read(self, samples: int) -> list[Any]:
-        """The next batches of the data."""
-        batches, count, held = [], 0, 0
-        for batch in self._unread:
-            if self.divisible:
-                batch = take_samples(batch, slice(samples - count))
-            batches.append(map_tensors(lambda x: x.detach().cpu(), batch))
-            if (where := not_finite(batch)) and where.startswith("nan"):
-                raise DenseNASError(f"The data holds a NaN: a batch has {where}.")
-            count += batch_size(batch)
-            held += sum(x.nbytes for x in tensors(batch).values())
-            if count >= samples or held >= MOST_BYTES:
-                break
-        return batches
+    def split(self, shares: Sequence[float], most: int) -> list[list[Any]]:
+        """For each share, batches of at most `most` samples. No sample is in two of them."""
+        return [self.batched(rows, most) for rows in self.parts(shares)]
 
-    def divided(self, batches: Iterable[Any], most: int) -> list[Any]:
-        """Into batches of at most `most` samples, and of as many as fit, if they can be."""
-        if not self.divisible:
-            return list(batches)
-        parts = []
-        for batch in _joined(batches, most):
-            ends = (
-                np.linspace(0, size := batch_size(batch), math.ceil(size / most) + 1)
-                .astype(int)
-                .tolist()
-            )
-            parts += [take_samples(batch, slice(*pair)) for pair in itertools.pairwise(ends)]
-        return parts
+    def parts(self, shares: Sequence[float]) -> list[list[DataRow]]:
+        """The samples by shares. If there are too few, the first part has one, then the last."""
+        counts = [0] * len(shares)
+        for at in range(len(shares) - 1, 0, -1):
+            wanted = math.ceil(len(self.rows) * shares[at] / sum(shares) - 1e-9)
+            counts[at] = min(wanted, len(self.rows) - sum(counts) - 1)
+        counts[0] = len(self.rows) - sum(counts)
+        return [self.rows[a:b] for a, b in itertools.pairwise(np.cumsum([0, *counts]))]
+
+    def batched(self, rows: Iterable[DataRow], most: int) -> list[Any]:
+        """In random order, so that the first few stand for all."""
+        batches = joined(rows, most if self.divisible else 1)
+        return random.Random(0).sample(batches, len(batches))
+
+    def training(self, held_out: Sequence[DataRow], size: int, seed: int) -> Iterator[Any]:
+        """Endless batches of all the data but `held_out`, read anew and so augmented anew."""
+        chance = random.Random(seed)
+        digests, places = {row.digest for row in held_out}, {row.place for row in held_out}
+        for epoch in itertools.count():
+            # A pass keeps its order, so a place tells a sample that augmentation has changed.
+            rows = (row for row in self._rows(epoch, chance) if row.place not in places)
+            rows = (row for row in rows if row.digest not in digests)
+            batches = mixed_batches(rows, size if self.divisible else 1, chance)
+            yield next(batches, self.rows[0].inputs)
+            yield from batches
 
     def placed(self, inputs: Any, model: nn.Module | None = None) -> Any:
         """A copy that the model can take, and change."""
@@ -106,8 +109,8 @@ class CalibrationSet:
         )
 
     def few(self, count: int) -> Any:
-        """The first samples, or the whole first batch if it cannot be divided."""
-        first = self.batches[0]
+        """The data's first one or two samples, or its first batch if that cannot be divided."""
+        first = self._first
         if self.divisible and batch_size(first) == 1 < count:
             twice = map_tensors(
                 lambda x: x.expand(count, *x.shape[1:]) if x.shape[:1] == (1,) else x, first
@@ -115,14 +118,65 @@ class CalibrationSet:
             return self.placed(twice if self.runs(twice) else first)
         return self.placed(take_samples(first, slice(count)) if self.divisible else first)
 
-    def chunks(self, most: int) -> tuple[list[Any], list[Any]]:
-        """Batches of at most `most` samples: those to fit to, and those held out to judge by."""
-        wanted = min(MOST_HELD_OUT, math.ceil(HELD_OUT * self.count))
-        chunks = self.divided(self.batches, max(1, min(most, wanted)))
-        # In a fixed random order, since the data may be sorted.
-        order = torch.randperm(len(chunks), generator=torch.Generator().manual_seed(0)).tolist()
-        held = min(len(chunks) - 1, max(1, round(len(chunks) * wanted / self.count)))
-        return [chunks[at] for at in order[held:]], [chunks[at] for at in order[:held]]
+    def runs(self, inputs: Any) -> bool:
+        with suppress(Exception), quiet_trial(), torch.no_grad():
+            call(self.model, self.placed(inputs))
+            return True
+        return False
+
+    def _pass(self, epoch: int) -> Iterator[Any]:
+        """The model's arguments from each batch, in the same order each time."""
+        data, seed = self._data, self._seed
+        if isinstance(data, BaseTask):
+            inputs = map(
+                data.inputs, data.further_pass(seed, epoch) if epoch else data.one_pass(seed)
+            )
+        else:
+            # Costs are counted at a list's first batch, so that stays first.
+            batches = data if isinstance(data, Sequence) else loaders.mixed(data, seed)
+            inputs = map(self._arguments, loaders.epoch(batches, seed, epoch))
+        copy = self._order != "stored"  # a stream may fill the same tensors again
+        return (map_tensors(lambda x: x.detach().to("cpu", copy=copy), batch) for batch in inputs)
+
+    def _arguments(self, batch: Any) -> NamedInputs:
+        given, keys = items(batch), inputs_of(self.model, batch)
+        return NamedInputs.of((given[key] for key in keys), keys)
+
+    def _draw(self, batches: Iterable[tuple[int, Any]], wanted: int) -> list[DataRow]:
+        reservoir = Reservoir(wanted, self.divisible, self._seed)
+        count, size, deadline = 0, 0, time.monotonic() + STRETCH_SECONDS
+        for number, batch in batches:
+            reservoir.offer(batch, number)
+            count += batch_size(batch)
+            size += sum(x.nbytes for x in tensors(batch).values())
+            is_long = (
+                count >= STRETCH * wanted or size >= STRETCH_BYTES or time.monotonic() > deadline
+            )
+            if self._order == "shuffled":
+                if reservoir.is_full or reservoir.repeats > MOST_REPEATS * wanted:
+                    break
+            elif self._order == "stream" and is_long and (reservoir.is_full or reservoir.repeats):
+                break
+        return reservoir.rows()
+
+    def _rows(self, epoch: int, chance: random.Random) -> Iterator[DataRow]:
+        def indices(batch: Any) -> Sequence[int | None]:
+            return range(batch_size(batch)) if self.divisible else [None]
+
+        if self._order == "stored":
+            batches = list(self._pass(0))
+            ends = np.cumsum([len(indices(batch)) for batch in batches])
+            for at in np.random.default_rng(chance.getrandbits(32)).permutation(ends[-1]):
+                number = int(ends.searchsorted(at, "right"))
+                yield DataRow.of(
+                    batches[number], number, indices(batches[number])[at - ends[number]]
+                )
+            return
+        is_spent = isinstance(self._data, Iterator)
+        if is_spent:
+            yield from chance.sample(kept := self.rows + self._spare, len(kept))
+        for number, batch in self._unread if is_spent else enumerate(self._pass(epoch)):
+            yield from (DataRow.of(batch, number, index) for index in indices(batch))
 
     @torch.no_grad()
     def _require_runs(self, batch: Any) -> None:
@@ -135,44 +189,31 @@ class CalibrationSet:
             problem = f"The model does not run on the data's first batch. {first_line(error)}"
             raise DenseNASError(problem) from error
 
-    def runs(self, inputs: Any) -> bool:
-        with suppress(Exception), quiet_trial(), torch.no_grad():
-            call(self.model, self.placed(inputs))
-            return True
-        return False
-
     @torch.no_grad()
     def _is_divisible(self, batch: Any) -> bool:
+        """The second sample is tried alone too: the first step of a sequence needs no other."""
+
+        def outputs(rows: slice) -> dict[Any, Tensor]:
+            inputs = self.placed(take_samples(batch, rows))
+            return floating_tensors(results_of(call(self.model, inputs)))
+
         with suppress(Exception), quiet_trial():
-            one, two = (
-                floating_tensors(
-                    results_of(call(self.model, self.placed(take_samples(batch, slice(n)))))
-                )
-                for n in (1, 2)
+            both = outputs(slice(2))
+            alone = [slice(at, at + 1) for at in range(min(2, batch_size(batch)))]
+            pairs = [
+                (x, both[p][rows]) for rows in alone for p, x in outputs(rows).items() if x.ndim
+            ]
+            return all(
+                a.shape == b.shape and not (a - b).norm() > 1e-2 * b.norm() for a, b in pairs
             )
-            pairs = [(x, two[path][:1]) for path, x in one.items() if x.ndim]
-            return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
         return False
 
 
-def _joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
-    """Small batches of one shape run quicker together."""
-    groups: dict[object, list[Any]] = defaultdict(list)
-    for number, batch in enumerate(batches):
-        size, own = batch_size(batch), leaves(batch)
-        by_sample = all(isinstance(x, Tensor) and x.shape[:1] == (size,) for x in own.values())
-        groups[tuple((path, x.shape) for path, x in own.items()) if by_sample else number].append(
-            batch
-        )
-    for group in groups.values():
-        count = max(1, most // batch_size(group[0]))
-        for first, *others in (group[at : at + count] for at in range(0, len(group), count)):
-            columns = zip(*(tensors(own).values() for own in (first, *others)), strict=True)
-            joined = {
-                id(column[0]): torch.cat(column) if others else column[0] for column in columns
-            }
-            yield map_tensors(lambda x, joined=joined: joined[id(x)], first)  # type: ignore[misc]
-
-
-def _are_close(a: Tensor, b: Tensor) -> bool:
-    return not (a - b).norm() > 1e-2 * b.norm()
+def _checked(data: Data) -> Any:
+    if isinstance(data, Tensor | Mapping):
+        return [data]
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        raise DenseNASError("A Dataset gives samples, not batches. Put it in a DataLoader.")
+    if not isinstance(data, Iterable | BaseTask):
+        raise DenseNASError(f"The data is a Task or an iterable of batches, not {data!r:.60}.")
+    return data

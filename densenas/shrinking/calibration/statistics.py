@@ -16,10 +16,10 @@ from torch import Tensor
 from densenas.errors import DenseNASError
 from densenas.graph.layer import Layer, channel_rows
 from densenas.graph.running import seeded
+from densenas.quality.objective import Objective
 from densenas.shrinking.apply.masks import Masked, Reading, kept_matrix
 from densenas.shrinking.calibration.moments import Moments, cholesky, gram, lowered
 from densenas.shrinking.calibration.positions import Quotas, Sample, drawn
-from densenas.shrinking.fidelity import Yardstick, outputs_of
 from densenas.shrinking.search.plan import Plan
 
 Chunk = Callable[[], Any]
@@ -69,7 +69,7 @@ class Statistics:
 
 
 def measure(
-    dense: Plan, samples: LayerSamples, yardstick: Yardstick, progress: OnStep
+    dense: Plan, samples: LayerSamples, objective: Objective, progress: OnStep
 ) -> dict[Layer, Statistics]:
     """Measures the original, whose plan is `dense`, and fills in the targets."""
     tallies = {layer: _Tally(dense, layer, samples) for layer in dense.live_layers()}
@@ -77,25 +77,25 @@ def measure(
     for number, chunk in enumerate(samples.chunks):
         try:
             with guard():
-                _backpropagate(_Probed(dense, tallies, number), chunk(), yardstick)
+                _backpropagate(_Probed(dense, tallies, number), chunk(), objective)
         except RuntimeError as error:
             if "inplace" not in str(error) or guard is not nullcontext:
                 raise
             # Code that is meant only for inference overwrites what the backward pass needs.
             guard = torch.autograd.graph.allow_mutation_on_saved_tensors
             with guard():
-                _backpropagate(_Probed(dense, tallies, number), chunk(), yardstick)
+                _backpropagate(_Probed(dense, tallies, number), chunk(), objective)
         progress(number + 1, len(samples.chunks))
     return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
 
 
-def _backpropagate(run: "_Probed", inputs: Any, yardstick: Yardstick) -> None:
+def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
     with torch.enable_grad(), seeded(run.chunk):  # as in repair, for a model that samples
-        outputs = outputs_of(run.run(inputs))
-    reached = {path: x for path, x in outputs.items() if x.requires_grad}
-    if reached and run.probe is not None:
-        noise = yardstick.noise(reached, inputs)
-        torch.autograd.grad([*reached.values()], run.probe, [*noise.values()], allow_unused=True)
+        output = run.run(inputs)
+    with torch.enable_grad():
+        noise = objective.noise(output, inputs)
+    if noise.requires_grad and run.probe is not None:
+        torch.autograd.grad(noise, run.probe, allow_unused=True)
     for reading, shape, size in list(run.waiting.values()):
         # No gradient came, so a share of error here counts as that share at the output.
         blind = torch.randn(shape, device=size.device) / size.clamp_min(1e-15)

@@ -27,7 +27,7 @@ class Tags(Classes):
         super().__init__(path, seen)
         self.is_spatial = self.axis == 1
         self.width = max(2, seen[0].outputs[path].shape[self.axis])
-        kept = [self.distribution(own, compact=True) for own in seen]
+        kept = [self.distribution(batch, compact=True) for batch in seen]
         answers = torch.cat(
             [self._classes(x, x.logits.argmax(2, True))[x.weights > 0] for x in kept]
         )
@@ -54,9 +54,9 @@ class Tags(Classes):
         classes = self._classes(reference, rivals).flatten(1)
         totals = [
             same.new_zeros(len(same), self.width).scatter_add_(
-                1, classes, (own.mean(0) * weights[..., None]).flatten(1)
+                1, classes, (count.mean(0) * weights[..., None]).flatten(1)
             )
-            for own in counts
+            for count in counts
         ]
         return torch.cat([same[:, None], *totals], dim=1)
 

@@ -38,14 +38,16 @@ class _Picture:
     wholeness: float = 0.0
 
 
-class Upscaling(Measure[_Picture]):
+class Enlargements(Measure[_Picture]):
     name, default_max_drop, ruinous_drop = "upscaling", 0.1, 1.0
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
-        pixels = torch.cat([self.reference(own, True).pixels.flatten() for own in seen])
+        pixels = torch.cat([self.reference(batch, True).pixels.flatten() for batch in seen])
         self.spread = float(pixels.std(correction=0)) or 1.0
-        peak = max(float(x.max()) for own in seen if (x := small_picture(own, path)) is not None)
+        peak = max(
+            float(x.max()) for batch in seen if (x := small_picture(batch, path)) is not None
+        )
         self.least_error = LEAST_ERROR * (255 if peak > 16 else 1) ** 2
 
     def reference(self, original: Observation, compact: bool) -> _Picture:

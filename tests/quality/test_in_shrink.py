@@ -1,0 +1,65 @@
+"""The measure of the output's kind guides `shrink`, and is what it prints."""
+
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+from torch.nn import functional as F
+
+import densenas
+
+
+class Halves(nn.Module):
+    """A price near 300 and a rating near 3, each from a branch of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.price, self.rating = (
+            nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)) for _ in range(2)
+        )
+
+    def forward(self, x):
+        return torch.cat([300 + 200 * self.price(x), 3 + self.rating(x)], 1)
+
+
+def test_a_small_column_keeps_as_much_as_a_large_one():
+    model, x = Halves().requires_grad_(False), 2 * torch.randn(1024, 8)
+    small = densenas.shrink(model, x, budget="50%", samples=1024)
+    errors = (small.model(x) - model(x)).square().mean(0).sqrt() / model(x).std(0)
+    assert errors.max() < 2 * errors.min()
+    assert small.fidelity.drop == pytest.approx(float(errors.max()), rel=0.25)
+
+
+def test_the_kind_is_named_or_told_by_the_tasks_loss():
+    model, x = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 5)), torch.randn(256, 8)
+    named = densenas.shrink(model, x, budget="70%", outputs="embeddings")
+    assert "cosine" in str(named)
+    data = [(x, model(x).argmax(1))]
+    metrics = {"accuracy": lambda output, label: (output.argmax(1) == label).float().mean()}
+    task = densenas.Task(data, data, F.cross_entropy, metrics=metrics, maximize="accuracy")
+    with pytest.warns(UserWarning, match=r"accuracy went from 1 to 0\.\d+\. It is RUINED"):
+        small = densenas.shrink(model, task, budget="10%")
+    assert small.fidelity.kind == "classes"
+    assert small.metric.after == densenas.validate(small.model, task)["accuracy"]
+    with pytest.raises(densenas.DenseNASError, match="outputs"):
+        densenas.shrink(model, x, budget="70%", outputs="logits")
+
+
+@pytest.mark.filterwarnings("ignore:.*RUINED")
+def test_what_padding_holds_changes_nothing():
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    model = tf.BertForTokenClassification(
+        tf.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    ).eval()
+    ids, mask = torch.randint(50, (64, 12)), torch.arange(12) < torch.randint(4, 13, (64, 1))
+    first, second = (
+        densenas.shrink(
+            model,
+            {"input_ids": x, "attention_mask": mask.long()},
+            budget="90%",
+            protect="*.embeddings",
+        ).fidelity
+        for x in (ids, ids * mask)
+    )
+    assert first.kind == "tags"
+    assert 0 < first.loss == pytest.approx(second.loss, rel=0.01)
