@@ -54,8 +54,8 @@ def recognise(
         raise DenseNASError("The model's own output holds a NaN. Look at its data and weights.")
     modules = [] if model is None else list(model.modules())
     if named in (None, "detections") and (found := _detections(seen, modules, bool(named))):
-        # YOLO's segmenters return ((rows, prototypes), by-products).
-        beside = [path for path in floats if found.path[:-1] == path[:-1] == (0,)]
+        # YOLO's segmenters return ((rows, prototypes), by-products), or for export the pair.
+        beside = [path for path in floats if path and found.path[:-1] == path[:-1]]
         masks = [Prototypes(path, seen) for path in beside if floats[path].ndim == 4]
         return [found, *masks * isinstance(found, RawDetections)], True
     paths = _results([path for path in floats if all(path in batch.outputs for batch in seen)])

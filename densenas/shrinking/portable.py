@@ -24,6 +24,7 @@ from densenas.graph.nested import floating_tensors
 from densenas.graph.network import DependencyGroup
 from densenas.graph.running import call
 from densenas.graph.tape import results_of
+from densenas.quality.judge import Judge
 from densenas.shrinking.apply.verification import TOLERANCE
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Meter
@@ -44,6 +45,8 @@ HEAD_FIELDS = ("num_attention_heads", "num_key_value_heads")
 
 HEAD_STEPS = 12
 """At most so many numbers of heads are candidates. Each one that is tried costs a quick repair."""
+JUDGING_SHARE = 0.5
+"""Candidates are compared on this last share of the samples. A quick repair fits to the first."""
 ROUNDS = 4
 """The units go in so many rounds, and are scored anew for each."""
 
@@ -123,12 +126,21 @@ class PortablePlanner(Planner):
         best, least = None, math.inf
         for sizes in candidates:
             plan = self._chosen_plan(sizes)
-            is_alone = len(candidates) == 1
-            loss = 0 if is_alone else self.engine.loss(plan, self.engine.repaired(plan, quick=True))
+            loss = self._loss(plan) if len(candidates) > 1 else 0
             if best is not None and not loss < least:
                 break
             best, least = plan, loss
         return best or self._smallest()
+
+    def _loss(self, plan: Plan) -> float:
+        return self.engine.loss(plan, self.engine.repaired(plan, quick=True), self._judge)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        """The engine's own has too few samples to tell such close candidates apart."""
+        engine = self.engine
+        batches = engine.fitted[-math.ceil(JUDGING_SHARE * len(engine.fitted)) :]
+        return Judge(engine.runner(engine.network.model), batches, engine.measure)
 
     def _head_options(self) -> Iterator[ConfigSizes]:
         """From all heads down. Those that share keys go together."""

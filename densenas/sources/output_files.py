@@ -9,9 +9,8 @@ from torch import nn
 from densenas.deploy.onnx_file import export
 from densenas.errors import DenseNASError
 from densenas.files import atomic
-from densenas.shrinking.calibration.samples import model_inputs
+from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.sources.source import FOLDER, ModelSource
-from densenas.tasks.base import take_samples
 
 _SUFFIXES = (".onnx", ".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 """Any other path is a folder's, such as small-v1.5."""
@@ -31,8 +30,7 @@ def write(model: nn.Module, source: ModelSource, batches: Any, out: Path) -> str
     """Returns a sentence on how to use what was written."""
     wanted = format_of(out, source)
     if wanted == ".onnx":
-        example = take_samples(next(model_inputs(model, batches, 0)), slice(1))
-        export(model, example, out, free_batch=True)
+        export(model, CalibrationSet(model, batches, 1).few(1), out, free_batch=True)
         annotate_onnx(out, source)
         return f"Its input is {source.expects}"
     if wanted == FOLDER:
