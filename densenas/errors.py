@@ -1,5 +1,6 @@
 """The exceptions that densenas raises on purpose."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -25,6 +26,10 @@ class Diverged(DenseNASError):
     """The loss or the weights stopped being finite."""
 
 
+class OutOfMemory(DenseNASError):
+    """The machine's fault, and not the model's."""
+
+
 class Stopped(BaseException):
     """Work was stopped on request, and is saved. Like KeyboardInterrupt, it is not an error."""
 
@@ -41,6 +46,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def refuse_existing(out: Path, overwrite: bool = False) -> None:
     if out.exists() and not overwrite:
         raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """On any device or in ONNX Runtime, also behind an error that was raised because of it."""
+    if error is None:
+        return False
+    said = re.search(r"out of memory|allocate memory|ALLOC_FAILED|bad_alloc", first_line(error))
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or bool(said) or is_out_of_memory(error.__cause__)
 
 
 def first_line(error: BaseException) -> str:

@@ -32,6 +32,10 @@ class Watched(int):
 
     __hash__ = int.__hash__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may store one as it runs. Its copies hold plain integers."""
+        return int, (int(self),)
+
 
 def is_size(value: Any) -> bool:
     """Whether an attribute is an integer, or a tuple or a list of them."""

@@ -1,6 +1,7 @@
 """What a network costs: its parameters, and its MACs as counted in a run."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -28,18 +29,35 @@ class Cost:
         return self.params if measure == "params" else self.multi_adds
 
 
-@torch.no_grad()
-def _multi_adds(model: nn.Module, inputs: Any) -> int:
+def _missing_formulas() -> dict[Any, Callable[..., int]]:
+    """The FLOPs, from its arguments' shapes, of each product that torch does not count."""
+
+    def recurrent(x: Any, *weights: Any) -> int:
+        return 2 * math.prod(x[:-1]) * sum(math.prod(w) for w in weights if len(w) == 2)
+
+    def grouped(left: Any, right: Any, *_: Any, **__: Any) -> int:
+        """Each row or column meets one of the experts."""
+        return 2 * math.prod(left if len(right) == 3 else left[-2:]) * right[-1]
+
     aten = torch.ops.aten
-    missing = {
+    formulas: dict[Any, Any] = {
         aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix),
         aten.addmv: lambda _, matrix, *__, **___: 2 * math.prod(matrix),
         aten.dot: lambda vector, *_, **__: 2 * math.prod(vector),
-        aten.mkldnn_rnn_layer: lambda x, first, second, *_, **__: (
-            2 * math.prod(x[:-1]) * (math.prod(first) + math.prod(second))
-        ),
+        aten._trilinear: lambda x, weight, *_, **__: 2 * math.prod(x[:-1]) * math.prod(weight),
+        aten.mkldnn_rnn_layer: lambda x, first, second, *_, **__: recurrent(x, first, second),
+        aten._cudnn_rnn: lambda x, weights, *_, **__: recurrent(x, *weights),
+        aten.miopen_rnn: lambda x, weights, *_, **__: recurrent(x, *weights),
+        aten._lstm_mps: lambda x, _, weights, *__, **___: recurrent(x, *weights),
+        aten._grouped_mm: grouped,
     }
-    counter = FlopCounterMode(display=False, custom_mapping=missing)
+    fallback = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    return formulas | ({fallback: grouped} if fallback else {})
+
+
+@torch.no_grad()
+def _multi_adds(model: nn.Module, inputs: Any) -> int:
+    counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
     # Fused attention and fused transformer layers hide their products from the counter.
     was_fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

@@ -68,7 +68,7 @@ class Layer:
     offset: tuple[str, int] | None = None
     """The tensor that takes up a constant added to the output, and the sign with which it does."""
     is_fixed: bool = False
-    """Its values must stay: it is frozen, or something else uses them too."""
+    """Its values must stay: it is protected, or something else uses them too."""
     is_replaceable: bool = False
     """It is a plain module, so that another can take its place."""
     sources: list[Source] = field(default_factory=list)

@@ -3,24 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import fx, nn
 
-from densenas.graph import surroundings
+from densenas.graph import other_paths, surroundings
 from densenas.graph.channels import PINNED, Channels, Labels
 from densenas.graph.layer import PLAIN_LAYERS, Layer, Source
 from densenas.graph.rules import follow
 from densenas.graph.rules.layers import operands
 from densenas.graph.rules.modules import OPAQUE
-from densenas.graph.running import quiet_trial
 from densenas.graph.tape import Op, Tape, Value, record
+from densenas.graph.trials import attempt
 
 PROTECTED = "it is protected"
-UNSEEN = "it never ran on the data, so if it does run it may find its input narrower"
+UNSEEN = "it never ran on the data, so it stays as it is"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,7 @@ class DependencyGroup:
     is_heads: bool
     is_normalised: bool
     """A LayerNorm or the like takes statistics over it, which change when it is narrowed."""
-    is_frozen: bool
+    is_fixed: bool
     """A layer whose values must stay reads or writes it."""
 
 
@@ -55,10 +54,12 @@ class Network:
         self.model, self.channels, self.protected = model, Channels(), protected
         self.tape = record(model, inputs, training=False, opaque=tuple(OPAQUE))
         self.tapes = [self.tape]
-        with suppress(Exception), quiet_trial():  # training may need targets, or larger batches
+        with attempt():  # training may need targets, or larger batches
             self.tapes.append(record(model, inputs, training=True, opaque=tuple(OPAQUE)))
         for tape in self.tapes:
             follow(tape, self.channels)
+        other_paths.tie_across_branches(self.tape, self.channels)
+        self._exposed = other_paths.pin_what_they_may_read(model, self.tapes, self.channels)
         for name, value in self.tape.held.items():
             if protected(name):
                 self.channels.pin_all(value, PROTECTED)
@@ -144,9 +145,7 @@ class Network:
         inputs, outputs = self.channels.inputs[ops[0]], self._written(ops[0])
         name = "" if weight.name == "weight" else weight.name.removesuffix(".weight")
         layer = Layer(name, weight, ops, self._units[inputs], self._units[outputs])
-        trains_others = any(p.requires_grad for p in self.model.parameters() if p.ndim > 1)
-        is_frozen = trains_others and not weight.constant.requires_grad
-        layer.is_fixed = is_frozen or weight.consumers != ops or self.protected(weight.name)
+        layer.is_fixed = weight.consumers != ops or self.protected(weight.name)
         biases = {operands(op)[2] for op in ops}
         if len(biases) == 1 and (bias := biases.pop()) and bias.name and bias.consumers == ops:
             layer.offset = bias.name, 1
@@ -189,7 +188,7 @@ class Network:
             feeds.update(dict.fromkeys(op.outputs, reached))
             if not any(value.consumers for value in op.outputs):
                 self.roots |= reached
-        self.roots.update(*(feeds[value] for value in tape.results))
+        self.roots.update(*(feeds[value] for value in (*tape.results, *self._exposed)))
         return feeds
 
     def _connect(
@@ -212,7 +211,9 @@ class Network:
             span, start = slice(start, start + width), start + width
             layer.sources.append(Source(name, span, feeds[part] | steps, part))
         holder = join and self.model.get_submodule(join.op.module)
-        layer.join = None if isinstance(holder, fx.GraphModule) else join
+        passed = [op.outputs[0] for op in (join.op, *join.steps)] if join else []
+        is_private = self._exposed.isdisjoint(passed) and not isinstance(holder, fx.GraphModule)
+        layer.join = join if is_private else None
         sides = zip(layer.kernel, layer.geometry(), strict=True)
         centred = all(k % 2 and padding == d * (k // 2) for k, (_, padding, d) in sides)
         layer.has_pointwise = layer.taps > 1 and centred
@@ -238,10 +239,10 @@ class Network:
         over = [self.axes(op.inputs[0]).get(dim) for op, dim in self.channels.normalised.items()]
         normalised = marked([units for units in over if units is not None])
         fixed = [layer for layer in self.layers.values() if layer.is_fixed]
-        frozen = marked([side for layer in fixed for side in (layer.inputs, layer.outputs)])
+        unfitted = marked([side for layer in fixed for side in (layer.inputs, layer.outputs)])
         members: dict[int, list[int]] = defaultdict(list)
         for unit, key in enumerate(sums[1:].tolist(), start=1):
             members[key].append(unit)
-        flags = np.stack([heads, normalised, frozen], 1).tolist()
+        flags = np.stack([heads, normalised, unfitted], 1).tolist()
         groups = members.values()
         return [DependencyGroup(np.array(g), int(fewest[g[0]]), *flags[g[0]]) for g in groups]

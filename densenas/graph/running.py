@@ -4,7 +4,7 @@ import inspect
 import io
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr
 from itertools import chain
 from typing import Any, Self, TypeVar
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from densenas.errors import is_out_of_memory
 from densenas.graph.nested import SequenceKey, map_tensors, register_pytree_node
 
 T = TypeVar("T")
@@ -106,11 +107,51 @@ def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+class RandomStream:
+    """What torch would draw after `seeded`, in turns with other streams."""
+
+    def __init__(self, seed: int, *devices: torch.device) -> None:
+        self._gpus = [(torch.get_device_module(d), d) for d in devices if d.type in ("cuda", "mps")]
+        with seeded(seed, *devices):
+            self._states = self._read()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        outside = self._read()
+        self._write(self._states)
+        try:
+            yield
+        finally:
+            self._states = self._read()
+            self._write(outside)
+
+    def _read(self) -> list[Tensor]:
+        return [torch.get_rng_state(), *(kind.get_rng_state(gpu) for kind, gpu in self._gpus)]
+
+    def _write(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for (kind, gpu), state in zip(self._gpus, states[1:], strict=True):
+            kind.set_rng_state(state, gpu)
+
+
 def resized(x: Tensor, sizes: Mapping[int, int]) -> Tensor:
     """With these sizes, by axis. It repeats or cuts, so that token ids and masks stay valid."""
     for axis, size in sizes.items():
         x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
     return x
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Without TF32 or the like in place of float32, however the user has turned that on."""
+    b: Any = torch.backends
+    with ExitStack() as stack:
+        # From the general down, so that a setting which only inherits is left to inherit.
+        for scope in (b, b.cudnn, b.cuda.matmul, b.cudnn.conv, b.mkldnn.matmul, b.mkldnn.conv):
+            if scope.fp32_precision != "ieee":
+                stack.callback(setattr, scope, "fp32_precision", scope.fp32_precision)
+                scope.fp32_precision = "ieee"
+        yield
 
 
 def devices_of(model: nn.Module) -> set[torch.device]:
@@ -149,8 +190,9 @@ def _first_float(model: nn.Module) -> Tensor | None:
 def _placed(values: T, device: torch.device, dtype: torch.dtype | None) -> T:
     def place(tensor: Tensor) -> Tensor:
         cuda = device.type == "cuda"
-        if cuda and tensor.is_cpu:  # so that the copy need not wait
-            tensor = tensor.pin_memory()
+        if cuda and tensor.is_cpu and not tensor.is_pinned():  # so that the copy need not wait
+            # `pin_memory()` keeps the strides, and so refuses an expanded tensor.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=cuda)
 
     return map_tensors(place, values)
@@ -186,6 +228,8 @@ def _runs(model: nn.Module, inputs: Any, training: bool) -> bool:
         with mode(model, training=training), torch.no_grad(), quiet_trial():  # noqa: SIM117
             with seeded(0, *devices_of(model)):
                 functional_call(model, buffers, *arguments(model, inputs))
-    except Exception:  # training may need targets
+    except Exception as error:  # training may need targets
+        if is_out_of_memory(error):
+            raise
         return False
     return True

@@ -97,6 +97,8 @@ class ResizedMethod:
 
 
 class _Resizing(FunctionMode):
+    leaves_inference_mode = False
+
     def __init__(self, resizes: Sequence[Resize]) -> None:
         super().__init__()
         self.resizes, self.seen = resizes, Counter[int]()

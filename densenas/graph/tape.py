@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ WEIGHT_POSITIONS |= {"linear": 1, "matmul": 1, "addmm": 2}
 """The functions that apply a weight, and which of their arguments it is."""
 
 _LEAKS = {"item", "tolist", "numpy", "array", "bool", "float", "int", "data_ptr", "set"}
+_LEAKS |= {"index", "equal", "allclose", "is_nonzero"}
 """Functions that return no tensor, yet use one's values."""
 
 
@@ -40,10 +41,22 @@ def function_name(func: Callable[..., Any]) -> str:
     return name.strip("_")
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class FunctionMode(TorchFunctionMode):
     """While it is entered, each call of a torch function goes through `intercept`."""
 
+    leaves_inference_mode = True
+    """Its tensors have no versions, and take no gradients."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = self.leaves_inference_mode and torch.is_inference_mode_enabled()
+        if leaves and not (args and isinstance(args[0], Tensor) and args[0].is_inference()):
+            with torch.inference_mode(False), torch.no_grad():
+                return self.intercept(function_name(func), func, args, kwargs or {})
         return self.intercept(function_name(func), func, args, kwargs or {})
 
     def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -144,6 +157,10 @@ class Tape:
     """The first tensor that each module was called with."""
     comparisons: list[tuple[Attribute, str]] = field(default_factory=list)
     """Attributes that were found equal to a number, and the module that was running."""
+    visible: dict[str, dict[Value, None]] = field(default_factory=lambda: defaultdict(dict))
+    """For each module, in order, the activations that its own Python got hold of."""
+    has_half: bool = False
+    """Some of it ran in 16 bits, as under autocast."""
 
 
 def held_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -165,7 +182,7 @@ def record(model: nn.Module, inputs: Any, *, training: bool, opaque: tuple[type,
     recorder = _Recorder(model, opaque)
     inputs = map_tensors(Tensor.clone, inputs)
     for tensor in tensors(inputs).values():
-        recorder.values[tensor] = Value(tuple(tensor.shape), tensor.is_floating_point())
+        recorder.track(tensor)
     with ExitStack() as stack:
         stack.enter_context(buffers_restored(model))
         stack.enter_context(mode(model, training=training))
@@ -176,6 +193,7 @@ def record(model: nn.Module, inputs: Any, *, training: bool, opaque: tuple[type,
         with recorder:
             output = call(model, inputs)
     recorder.tape.results = [recorder.value(tensor) for tensor in results_of(output).values()]
+    recorder.settle(recorder.tape.results)
     return recorder.tape
 
 
@@ -226,20 +244,19 @@ class _Recorder(FunctionMode):
     def __init__(self, model: nn.Module, opaque: tuple[type, ...]) -> None:
         super().__init__()
         self.tape, self.values = Tape(), WeakIdKeyDictionary()
+        self._aliases = defaultdict[int, WeakIdKeyDictionary](WeakIdKeyDictionary)
+        """The live tensors of each storage."""
         self._opaque, self._stack = opaque, [("", model)]
         self._inside: list[Op | None] = []
         """The opaque modules that are running. Only the outermost has an operation."""
         self._calls = Counter[tuple[str, str]]()
         self._places = Places({id(weight): name for name, weight in model.named_parameters()})
         for name, tensor in held_tensors(model).items():
-            value = Value(tuple(tensor.shape), tensor.is_floating_point(), name, tensor)
-            self.values[tensor] = self.tape.held[name] = value
+            self.tape.held[name] = self.track(tensor, name=name, constant=tensor)
 
     def value(self, tensor: Tensor) -> Value:
         """A tensor of unknown origin, such as TorchScript's, may depend on the inputs."""
-        if tensor not in self.values:
-            self.values[tensor] = Value(tuple(tensor.size()), tensor.is_floating_point())
-        return self.values[tensor]
+        return self.values[tensor] if tensor in self.values else self.track(tensor)
 
     def compared(self, attribute: Attribute) -> None:
         self.tape.comparisons.append((attribute, self._stack[-1][0]))
@@ -247,6 +264,7 @@ class _Recorder(FunctionMode):
     def enter(self, path: str, module: nn.Module, arguments: Any) -> None:
         self._stack.append((path, module))
         given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        self._show(path, given)
         if given and given[0] in self.values:
             self.tape.first_inputs.setdefault(path, self.values[given[0]])
         if isinstance(module, self._opaque):
@@ -259,25 +277,43 @@ class _Recorder(FunctionMode):
         if isinstance(module, self._opaque) and (op := self._inside.pop()):
             self._append(op, list(tensors(output).values()))
         self._stack.pop()
+        self._show(self._stack[-1][0], tensors(output).values())
+
+    def _show(self, path: str, seen: Iterable[Tensor]) -> None:
+        values = filter(None, map(self.values.get, seen))
+        self.tape.visible[path] |= {value: None for value in values if value.constant is None}
 
     def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         place = self._places.next(name, args, kwargs)
         if self._inside:
             return func(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        version = None if first is None else first._version
+        version = None if first is None else version_of(first)
         op = self._op(name, func, args, kwargs, place)
         self._calls[op.module, name] += 1
         op.ordinal = self._calls[op.module, name]
         result = func(*args, **kwargs)
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if first is not None and first._version != version:
-            made = [first]
+        written = kwargs.get("out") if isinstance(kwargs.get("out"), Tensor) else None
+        if first is not None and version_of(first) != version:
+            made, written = [first], first
         elif result is first:  # such as dropout in eval mode
             return result
         if made or name in _LEAKS:
             self._append(op, made)
+        if written is not None:
+            self._note_write(written)
         return result
+
+    def _note_write(self, written: Tensor) -> None:
+        """What shares its memory has changed too. That joins the tape only if it is read again."""
+        if written.layout != torch.strided:
+            return
+        for other in list(self._aliases[written.untyped_storage()._cdata]):
+            is_beside = other.shape == written.shape and other.data_ptr() != written.data_ptr()
+            if other is not written and not is_beside:
+                op = self._op("write", Tensor.copy_, (other, written), {}, Place("", 0, "", -1))
+                self._output(op, other)
 
     def _op(self, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Op:
         args, kwargs = nested.tree_map_only(Tensor, self.value, (args, kwargs))
@@ -291,12 +327,28 @@ class _Recorder(FunctionMode):
         return op
 
     def _append(self, op: Op, made: list[Tensor]) -> None:
+        self.settle(op.inputs)
         op.index, op.method = len(self.tape.ops), running_method(self._stack[-1][1])
         self.tape.ops.append(op)
         for value in op.inputs:
             value.consumers.append(op)
         for tensor in made:
-            constant = None if op.activations else tensor
-            value = Value(tuple(tensor.size()), tensor.is_floating_point(), None, constant, op)
-            self.values[tensor] = value
-            op.outputs.append(value)
+            self._output(op, tensor)
+        self.tape.visible[op.module] |= dict.fromkeys(op.outputs if op.activations else ())
+
+    def settle(self, values: Iterable[Value]) -> None:
+        """Appends the writes through other views by which `values` came about."""
+        for value in values:
+            if value.producer and value.producer.index < 0:
+                self._append(value.producer, [])
+
+    def _output(self, op: Op, tensor: Tensor) -> None:
+        constant = None if op.activations else tensor
+        op.outputs.append(self.track(tensor, constant=constant, producer=op))
+        self.tape.has_half |= tensor.dtype in (torch.float16, torch.bfloat16)
+
+    def track(self, tensor: Tensor, **known: Any) -> Value:
+        self.values[tensor] = Value(tuple(tensor.size()), tensor.is_floating_point(), **known)
+        if tensor.layout == torch.strided and not isinstance(tensor, nn.Parameter):
+            self._aliases[tensor.untyped_storage()._cdata][tensor] = None
+        return self.values[tensor]

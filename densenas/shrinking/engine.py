@@ -15,7 +15,7 @@ from densenas.quality.fidelity import Fidelity
 from densenas.quality.judge import Judge, objective_for
 from densenas.quality.objective import Objective
 from densenas.quality.outputs import outputs_of
-from densenas.shrinking.apply.masks import Fits, Masked
+from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
 from densenas.shrinking.calibration.drawing import DataRow
@@ -63,7 +63,7 @@ class Engine:
         self.calibration, self.dense = calibration, Plan.dense(original.network)
         self._outputs, self._has_class_labels = outputs, has_class_labels
         self.checker = Checker(original, calibration)
-        self.chunk_size = chunk_size(self.network, batch_size(original.inputs))
+        self.chunk_size = chunk_size(self.network.tape, batch_size(original.inputs))
         held = [
             min(x, MOST_HELD_OUT / calibration.count) for x in (CHOOSING_SHARE, CONFIRMING_SHARE)
         ]
@@ -74,7 +74,7 @@ class Engine:
         self.fitted = calibration.batched(fitting, most)
         chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
-        self._samples = LayerSamples(chunks, Quotas(self.network, scales), {})
+        self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [])
 
     def runner(self, model: nn.Module) -> Callable[[Any], Any]:
         return lambda batch: call(model, self.calibration.placed(batch, model))
@@ -85,6 +85,11 @@ class Engine:
         chunks = self._samples.chunks[: math.ceil(share * len(self.fitted))]
         progress = partial(self.report, "judge" if quick else "repair")
         return repair(plan, self._samples._replace(chunks=chunks), self.statistics, progress, quick)
+
+    def best_fits(self, plan: Plan, *, quick: bool = False) -> Fits:
+        """The repair, unless the original's weights do better without it."""
+        candidates = self.repaired(plan, quick=quick), unrepaired(plan)
+        return min(candidates, key=partial(self.loss, plan))
 
     def loss(self, plan: Plan, fits: Fits, judge: Judge | None = None) -> float:
         """On the samples that are held out to choose by."""

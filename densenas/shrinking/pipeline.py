@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from densenas.darts.threshold import threshold_states
 from densenas.deploy.latency import Stopwatch, Timing
 from densenas.deploy.runtimes import RUNTIMES
 from densenas.deploy.runtimes.base import Target
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, OutOfMemory, is_out_of_memory
 from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.cost import Cost, count
 from densenas.graph.running import precision_of, seeded
@@ -64,6 +64,8 @@ class Shrinker:
         require_rebuildable(model := getattr(model, "_orig_mod", model))  # under torch.compile
         self.model, self.data, self.seed = model, data, seed
         self.device, self.callbacks = pick_device(device), callbacks
+        if device == "auto" and self.device.type == "mps" and precision_of(model) == torch.float64:
+            self.device = torch.device("cpu")  # Apple's GPUs have no float64
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
         self._engines: dict[tuple[Any, ...], Engine] = {}
         self._meters: dict[tuple[Engine, Target], Latency] = {}
@@ -79,7 +81,7 @@ class Shrinker:
 
     @cached_property
     def dense_cost(self) -> Cost:
-        return count(self._dense(), self.example)
+        return count(working_copy(self._dense(), self.device), self.example)
 
     def _dense(self) -> nn.Module:
         wiring = self.wiring
@@ -158,7 +160,7 @@ class Shrinker:
         plan = choice.plan if choice else engine.dense
         if choice is not None:
             genotype, repairs = choice.genotype, rule.repair and plan != engine.dense
-            fits = engine.repaired(plan, quick=quick) if repairs else unrepaired(plan)
+            fits = engine.best_fits(plan, quick=quick) if repairs else unrepaired(plan)
             model = engine.original.built(plan, genotype, fits)
         elif self.wiring is not None:
             genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
@@ -179,7 +181,7 @@ class Shrinker:
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
         layers = summaries(plan, engine.checker.barred, self._scale(engine))
         reasons = pinned(plan, engine.checker.barred)
-        costs = count(copied(model), self.example), self.dense_cost
+        costs = count(working_copy(model, self.device), self.example), self.dense_cost
         return Derivation(model, genotype, *costs, rule, timing, fidelity, layers, reasons)
 
     def task_metric(self, model: nn.Module) -> TaskMetric | None:
@@ -202,7 +204,7 @@ class Shrinker:
         if key not in self._engines:
             working, wiring = working_copy(self.model, self.device), self.wiring
             calibration = CalibrationSet(working, self.data, rule.samples, self.seed, steps * BATCH)
-            where = calibration.few(2), self.device, rule.protect
+            where = calibration.to_record(), self.device, rule.protect
             original = Supernet(wiring, *where) if wiring else Original(self.model, *where)
             calibration.model = original.network.model
             is_labelled = isinstance(self.data, BaseTask) and self.data.has_class_labels
@@ -249,8 +251,22 @@ class Shrinker:
 
     @contextmanager
     def _repeatable(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.no_grad(), seeded(self.seed, self.device):
-            yield
+        with ExitStack() as stack:
+            for context in (torch.inference_mode(False), torch.no_grad()):
+                stack.enter_context(context)
+            for kind in {"cpu", self.device.type}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            stack.enter_context(seeded(self.seed, self.device))
+            try:
+                yield
+            except Exception as error:
+                if not is_out_of_memory(error) or isinstance(error, OutOfMemory):
+                    raise
+                other = ', or device="cpu"' * (self.device.type != "cpu")
+                raise OutOfMemory(
+                    f"Shrinking ran out of memory on {self.device}. Give fewer samples, smaller "
+                    f"inputs{other}."
+                ) from error
 
 
 def _possible_limit(planner: Planner, rule: Rule) -> float:

@@ -17,6 +17,8 @@ Ranges = Annotated[str, Field(pattern=r"^\d{1,8}(-\d{1,8})?(,\d{1,8}(-\d{1,8})?)
 class Change(Settings):
     """The steps are taken in the order of these fields."""
 
+    baked: bool = False
+    """Its weights stop being computed on each call, as under weight norm, and become parameters."""
     folded: str | None = None
     """The child that takes the module's place, since the rest only computes its weights.
     A junction keeps its concatenation, and has its gates folded into that child."""

@@ -12,6 +12,7 @@ from densenas.graph.attributes import is_size
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.sized_calls import Resize, ResizedMethod
 from densenas.space.aliasing import mutates_input
+from densenas.space.baking import bake, computes_weights
 from densenas.space.changes import Change, indices, spans
 from densenas.space.genotype import GenotypeError
 from densenas.space.junction import Junction
@@ -51,6 +52,10 @@ def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> 
     """After `narrow`: folds, cuts, factorises and removes layers."""
     new: dict[int, nn.Module] = {}
     for path, change in changes.items():
+        if change.baked:
+            if not computes_weights(module := _module(model, path)):
+                raise _misfit(path, "has no weight norm or other parametrisation")
+            bake(module)
         if change.folded or change.removed or change.rank or change.full or change.pointwise:
             module = _module(model, path)
             new[id(module)] = _replacement(module, path, change, fill)

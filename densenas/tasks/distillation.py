@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,11 +12,16 @@ from torch import Tensor, nn
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.other_paths import unreached_weights
 from densenas.graph.running import call, placed_for_loss, placed_like
+from densenas.graph.tape import record
+from densenas.graph.trials import attempt
 from densenas.quality.outputs import mismatch, outputs_of, paired
 from densenas.tasks import loaders
 from densenas.tasks.base import Batch, items
 from densenas.tasks.loader_task import Keys, Task
+
+_LABELS = re.compile(r"label|target|^gt|truth")
 
 
 class Distillation(Task):
@@ -67,11 +73,15 @@ class Distillation(Task):
 
 
 def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
-    """The named items that `forward` takes, or as many of a tuple's as it requires."""
+    """The named items that `forward` takes, or those of a tuple that are not labels."""
     keys, parameters = list(items(batch)), inspect.signature(model.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if keys == list(range(len(keys))):
-        return keys[: max(1, sum(p.default is p.empty for p in named))]
+        count = max(1, sum(p.default is p.empty for p in named))
+        given = tuple(items(batch).values())
+        while count < min(len(keys), len(named)) and _takes(model, given, count, named[count]):
+            count += 1
+        return keys[:count]
     keys = [key for key in keys if key not in ("label", "labels")]
     taken = [key for key in keys if key in [p.name for p in named]]
     if taken and not any(p.kind is p.VAR_KEYWORD for p in parameters):
@@ -81,6 +91,30 @@ def inputs_of(model: nn.Module, batch: Batch) -> list[Any]:
     if len(keys) > 1 and named:
         raise DenseNASError(f"Batches have the items {keys}. Name the inputs=.")
     return keys
+
+
+def _takes(model: nn.Module, given: tuple[Any, ...], at: int, parameter: inspect.Parameter) -> bool:
+    """Whether the item `at` is this optional argument, such as a mask or a condition."""
+    held = list(tensors(given[at]).values())
+    if parameter.default is not None or not held or _LABELS.search(parameter.name):
+        return False
+    tapes = {}
+    for count in (at, at + 1):
+        with attempt():
+            tapes[count] = record(model, placed_like(model, given[:count]), training=False)
+    if len(tapes) < 2:
+        return at + 1 in tapes
+    without, with_it = ([value.shape for value in tape.results] for tape in tapes.values())
+    if without != with_it:  # it returns a loss
+        return False
+    if len(unreached_weights([tapes[at + 1]])) < len(unreached_weights([tapes[at]])):
+        return True
+    if held[0].is_floating_point():
+        return True
+    # Integers at the end are labels, though they would pass for positions or for a mask.
+    return (
+        bool(held[0].long().abs().max() <= 1) if "mask" in parameter.name else at + 1 < len(given)
+    )
 
 
 def _pairs(output: Any, target: Any) -> list[tuple[Tensor, Tensor]]:

@@ -50,7 +50,7 @@ class Replay:
                 return self._step(batch)
             for slot, new in zip(self._slots, tensors(batch).values(), strict=True):
                 slot.copy_(new)
-            self._graph.replay()
+            self._graph.recording()
         return self._result
 
     def _rehearse(self, batch: Batch) -> Any:

@@ -40,3 +40,22 @@ def test_a_model_that_reads_values_is_counted_on_zeros():
             return super().forward(x) * x.sum().item()
 
     assert count(Reading(3, 2), torch.empty(4, 3, device="meta")) == Cost(8, 24)
+
+
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_each_token_counts_for_the_experts_that_it_meets(experts, device):
+    transformers = pytest.importorskip("transformers")
+
+    def multi_adds(width):
+        sizes = {"hidden_size": 16, "intermediate_size": width, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+        config = transformers.MixtralConfig(**sizes, **heads, experts_implementation=experts)
+        ids = torch.zeros(1, 5, dtype=torch.long, device=device)
+        return count(transformers.MixtralModel(config), ids).multi_adds
+
+    assert multi_adds(64) - multi_adds(32) == 5 * 2 * 3 * 16 * 32
+
+
+def test_a_bilinear_layer_is_counted():
+    assert count(nn.Bilinear(3, 4, 5), (torch.ones(2, 3), torch.ones(2, 4))).multi_adds == 2 * 60

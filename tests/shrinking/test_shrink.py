@@ -15,6 +15,7 @@ from torch.nn import functional
 import densenas
 from densenas import DenseNASError, shrink
 from densenas.deploy.latency import Stopwatch, Timing
+from densenas.graph.recording import Recording
 from densenas.shrinking.calibration import positions as sampling
 from densenas.shrinking.cost import meters
 from densenas.shrinking.cost.prices import parameter_prices
@@ -136,6 +137,8 @@ def test_a_bottleneck_goes_where_it_saves_more_than_its_call_costs():
         (lambda share: share, 62),
         (lambda share: share**2.5, 62),
         (lambda share: 0.85 + 0.15 * share, 90),
+        (lambda share: 0.88 if share < 0.2 else 0.905 + 0.095 * share**8, 90),
+        (lambda share: 0.88 if share < 0.3 else 1, 90),
     ],
 )
 def test_a_latency_budget_is_met_and_used_where_the_estimates_are_off(monkeypatch, seconds, budget):
@@ -210,25 +213,19 @@ def test_repair_reaches_the_layers_behind_a_change(monkeypatch, block):
 
 
 def test_little_memory_holds_fewer_samples_at_a_layer(monkeypatch):
-    model, data, held = mlp(6, 40, 3), rows(6), []
+    model, data, replay, most = mlp(6, 40, 3), rows(6), Recording.replay, {}
+    for memory in (2**30, 30_000):
+        replayed = set()
 
-    class Counted(nn.Module):
-        def forward(self, x):
-            held.append(1)
-            try:
-                peaks.append(len(held))
-                return self.inner(x)
-            finally:
-                held.pop()
+        def counted(recording, *args, replayed=replayed):
+            replayed.add(recording)
+            return replay(recording, *args)
 
-    counted = Counted()
-    counted.inner, most = model, {}
-    for memory in (2**30, 50_000):
-        peaks = []
+        monkeypatch.setattr(Recording, "replay", counted)
         monkeypatch.setattr(sampling, "PAUSED_BYTES", memory)
-        assert shrink(counted, data, budget="50%").fidelity.error < 0.2
-        most[memory] = max(peaks)
-    assert most == {2**30: 8, 50_000: 3}
+        assert shrink(model, data, budget="50%").fidelity.error < 0.2
+        most[memory] = len(replayed)
+    assert most == {2**30: 8, 30_000: 3}
 
 
 def test_a_generator_is_read_and_the_stages_are_reported():
@@ -396,15 +393,6 @@ def test_the_result_has_the_precision_of_the_model(dtype):
     assert error(small.double(), model.double(), torch.randn(100, 6).double()) < 0.1
 
 
-def test_frozen_layers_change_last_and_are_never_refitted():
-    model = mlp(6, 32, 32, 32, 32, 3)
-    model[0].requires_grad_(False)
-    small = shrink(model, rows(6), budget="50%").model
-    assert small[0].weight.equal(model[0].weight) and not small[0].weight.requires_grad
-    tiny = shrink(model, rows(6), budget=200).model
-    assert all(any(row.equal(old) for old in model[0].weight) for row in tiny[0].weight)
-
-
 def test_a_model_that_is_all_frozen_is_repaired_and_stays_frozen():
     model = mlp(6, 32, 32, 3).requires_grad_(False)
     with torch.inference_mode():
@@ -458,7 +446,7 @@ class Habits(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.part = nn.utils.weight_norm(nn.Linear(6, 8)), nn.Linear(4, 4)
-        self.rest, self.spare = mlp(8, 64, 4), nn.Linear(64, 2)
+        self.rest, self.spare = mlp(8, 64, 4), nn.Linear(8, 2)
 
     def forward(self, x, targets=None):
         assert targets is not None or not self.training

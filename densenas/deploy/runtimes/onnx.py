@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import tempfile
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 
 from densenas.deploy.onnx_graph import flattened, onnx_graph, session, traced_graph
 from densenas.deploy.runtimes.base import REPEATS, Probe, Runtime, Target
+from densenas.errors import DenseNASError, is_out_of_memory
 
 Feed = dict[str, np.ndarray]
+_CUDA = "CUDAExecutionProvider"
 MOST_VALUES = 2**25
 """Probes share a graph until their inputs and weights have this many values, to bound memory."""
 
@@ -32,35 +35,58 @@ class OnnxRuntime(Runtime):
         return graph
 
     def compiled(self, graph: bytes, feed: Feed, target: Target) -> Callable[[], object]:
-        runtime = session(graph, target.device.type, one_size=True)
+        runtime = _session(graph, target)
         read = {given.name: feed[given.name] for given in runtime.get_inputs()}
         return lambda: runtime.run(None, read)
 
     @torch.no_grad()
     def runner(self, network: nn.Module, inputs: Any, target: Target) -> Callable[[], object]:
-        flat = flattened(network, inputs, _precision(target))
+        is_half = target.precision == torch.float16  # it has no bfloat16 for most layers
+        flat = flattened(network, inputs, torch.float16 if is_half else torch.float32)
         example = list(flat.inputs.values())
         try:  # ten times as quick to make
             outputs = flat.output_names(flat.structured(*map(Tensor.clone, example)))
             graph = traced_graph(flat, example, {name: [] for name in flat.inputs}, outputs)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             graph = onnx_graph(flat, free_batch=False)
         feed = {name: x.contiguous().numpy() for name, x in flat.inputs.items()}
         return self.compiled(self.prepared(graph, feed), feed, target)
 
     def time_layers(self, probes: list[Probe], target: Target) -> list[float]:
+        if target.device.type == "cuda":  # where the profiler would time only the launches
+            return [self.time_alone(probe, target) for probe in probes]
         sizes = (math.prod(probe.input_shape) + math.prod(probe.weight_shape) for probe in probes)
         groups: dict[int, list[Probe]] = defaultdict(list)
         for probe, total in zip(probes, itertools.accumulate(sizes), strict=True):
             groups[total // MOST_VALUES].append(probe)
         return [seconds for some in groups.values() for seconds in self.profile(some, target)]
 
+    def time_alone(self, probe: Probe, target: Target) -> float:
+        """By the clock, with its input and its output left on the device."""
+        from onnxruntime import OrtValue
+
+        graph, feed = probe_graph([probe], target)
+        runtime = _session(self.prepared(graph, feed), target)
+        binding, where = runtime.io_binding(), (target.device.type, target.device.index or 0)
+        values = {name: OrtValue.ortvalue_from_numpy(x, *where) for name, x in feed.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(runtime.get_outputs()[0].name, *where)
+
+        def run() -> None:
+            runtime.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        return min(timeit.repeat(run, number=1, repeat=1 + REPEATS))
+
     def profile(self, probes: list[Probe], target: Target) -> list[float]:
         """By the runtime's profiler, which tells a layer from the changes of layout around it."""
         graph, feed = probe_graph(probes, target)
         with tempfile.TemporaryDirectory() as folder:
             graph, file = self.prepared(graph, feed), Path(folder, "profile")
-            runtime = session(graph, target.device.type, one_size=True, profile=file)
+            runtime = _session(graph, target, file)
             for _ in range(1 + REPEATS):
                 runtime.run(None, feed)
             events = json.loads(Path(runtime.end_profiling()).read_bytes())
@@ -71,9 +97,19 @@ class OnnxRuntime(Runtime):
         return [min(times[number]) for number in range(len(probes))]
 
 
-def _precision(target: Target) -> torch.dtype:
-    """As `export` writes it: ONNX Runtime has no bfloat16 or float64 for most layers."""
-    return torch.float16 if target.precision == torch.float16 else torch.float32
+def _session(graph: bytes, target: Target, profile: Path | None = None) -> Any:
+    """ONNX Runtime falls back to the CPU with no error, as when CUDA's libraries do not load."""
+    runtime = session(graph, target.device.type, one_size=True, profile=profile)
+    if target.device.type == "cuda":
+        if target.device.index:
+            runtime.set_providers([(_CUDA, {"device_id": target.device.index})])
+        if _CUDA not in runtime.get_providers():
+            raise DenseNASError(
+                "ONNX Runtime cannot start CUDA, and would time the CPU in its place. Mend "
+                'onnxruntime-gpu, or give target_device="cpu".'
+            )
+        runtime.disable_fallback()
+    return runtime
 
 
 def probe_graph(probes: list[Probe], target: Target) -> tuple[bytes, Feed]:
@@ -81,7 +117,9 @@ def probe_graph(probes: list[Probe], target: Target) -> tuple[bytes, Feed]:
     from onnx import helper, numpy_helper
 
     nodes, weights, feed = [], [], {}
-    dtype = torch.empty(0, dtype=_precision(target)).numpy().dtype
+    # On a CPU it casts around a float16 layer, which then runs in float32.
+    is_half = target.precision == torch.float16 and target.device.type == "cuda"
+    dtype = np.dtype(np.float16 if is_half else np.float32)
     for number, probe in enumerate(probes):
         x, weight, y = (f"{role}_{number}_" for role in ("x", "weight", "probe"))
         shape = probe.weight_shape if probe.sides else probe.weight_shape[::-1]

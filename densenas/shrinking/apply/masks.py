@@ -51,7 +51,7 @@ class Reading:
 
 
 class Masked(FunctionMode):
-    """One run. Subclasses watch the layers through `before` and `after`."""
+    """One run. Subclasses watch the layers through `after`."""
 
     is_lowered = False
     """Large layers may run in a lower precision: their rounding averages out of statistics."""
@@ -64,7 +64,7 @@ class Masked(FunctionMode):
         self._layers = {layer.weight.name: layer for layer in layers}
         self._shortcuts = {layer.epilogue.shortcut for layer in layers if layer.epilogue}
         self._pools = {layer.pooled[0] for layer in layers if layer.pooled}
-        self._seen: dict[Place, Tensor] = {}
+        self._seen: dict[Place | None, Tensor] = {}
         self._narrowed_norms = {
             place: (dim, torch.from_numpy(np.flatnonzero(plan.keep[units])))
             for place, (dim, units) in self.network.normalised.items()
@@ -75,16 +75,16 @@ class Masked(FunctionMode):
         with self:
             return call(self.network.model, inputs)
 
-    def before(self, reading: Reading) -> None:
-        """May change `fits`."""
-
     def after(self, reading: Reading, output: Tensor) -> Tensor:
         return output
 
     def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        place = self._places.next(name, args, kwargs)
-        if place.ordinal == 0 and place.weight in self._layers:
-            result = self._apply(self._layers[place.weight], place, func, list(args), dict(kwargs))
+        return self.make_call(self._places.next(name, args, kwargs), func, args, kwargs)
+
+    def make_call(self, place: Place, func: Any, args: Any, kwargs: Any) -> Any:
+        if reading := self.reading(place, args, kwargs):
+            at = WEIGHT_POSITIONS[place.function]
+            result = self._apply(reading, at, func, list(args), dict(kwargs))
         elif place in self._narrowed_norms:
             result = _over_kept(func, args, kwargs, *self._narrowed_norms[place])
         else:
@@ -95,26 +95,35 @@ class Masked(FunctionMode):
             self._seen[place] = args[0]
         return result
 
-    def _apply(self, layer: Layer, place: Place, func: Any, args: Any, kwargs: Any) -> Tensor:
-        at = WEIGHT_POSITIONS[place.function]
-        other = layer.epilogue.shortcut if layer.epilogue else None
-        shortcut = self._seen.pop(other, None) if other else None
-        unpooled = layer.pooled and self._seen.pop(layer.pooled[0], None)
-        x = args[at - 1] if args else kwargs["input"]
-        reading = Reading(layer, place.use, x, shortcut, unpooled)
-        self.before(reading)
+    def reading(self, place: Place, args: Any, kwargs: Any) -> Reading | None:
+        """None unless the call at `place` is a layer's."""
+        if place.ordinal or (layer := self._layers.get(place.weight)) is None:
+            return None
+        x = args[WEIGHT_POSITIONS[place.function] - 1] if args else kwargs["input"]
+        shortcut, unpooled = map(self._seen.get, _watched(layer))
+        return Reading(layer, place.use, x, shortcut, unpooled)
+
+    def _apply(self, reading: Reading, at: int, func: Any, args: Any, kwargs: Any) -> Tensor:
+        for place in _watched(layer := reading.layer):
+            self._seen.pop(place, None)
         fit = self.fits.get(layer.name)
         if fit is not None and at < len(args):
             args[at] = fit.weight
         elif fit is not None:
             kwargs["weight"] = fit.weight
-        if self.is_lowered and not kwargs and math.prod(layer.weight.shape) >= LOWERED_FROM:
+        is_large = math.prod(layer.weight.shape) >= LOWERED_FROM
+        if self.is_lowered and is_large and not kwargs and not torch.is_autocast_enabled("cpu"):
             output = func(*tree_map_only(Tensor, lowered, args)).to(reading.x.dtype)
         else:
             output = func(*args, **kwargs)
         if fit is not None and fit.offset is not None:
             output += fit.offset.view(-1, *[1] * len(layer.kernel))
         return self.after(reading, output)
+
+
+def _watched(layer: Layer) -> tuple[Place | None, Place | None]:
+    """The calls that make its shortcut, and that pool its input."""
+    return layer.epilogue.shortcut if layer.epilogue else None, layer.pooled and layer.pooled[0]
 
 
 def _over_kept(func: Any, args: tuple[Any, ...], kwargs: Any, dim: int, kept: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from densenas.shrinking.moves.branches import DroppedBranch
 from densenas.shrinking.moves.connections import Connections
 from densenas.shrinking.moves.low_rank import LowRank
 from densenas.shrinking.search.plan import Plan
+from densenas.space.baking import computes_weights
 from densenas.space.changes import Change, indices, spans
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
@@ -34,9 +35,9 @@ from densenas.space.wiring import Wiring
 
 def working_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """In eval mode, and in at least single precision."""
-    model = copied(model).eval().to(device)
+    model = copied(model).eval()
     is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
-    return model if is_double else model.float()
+    return (model if is_double else model.float()).to(device)
 
 
 class Original:
@@ -44,6 +45,7 @@ class Original:
 
     branches: set[str] | None = None
     """The layers that may be dropped from their sums, if not all."""
+    bakes = True
 
     def __init__(self, model: nn.Module, inputs: Any, device: torch.device, protect: Paths) -> None:
         """`inputs` are a sample or two, as the working copy takes them."""
@@ -52,14 +54,20 @@ class Original:
         self.start, self.base = copied(model).eval(), genotype_of(model)
         """A copy of the user's model with its blocks folded, and the genotype that makes that."""
         self._modes = {path: module.training for path, module in model.named_modules()}
-        if folds := self._folds(model, device):
+        modules = [(path, m) for path, m in model.named_modules() if not protected(path)]
+        if computing := [path for path, m in modules if self.bakes and computes_weights(m)]:
+            self._begin_with(dict.fromkeys(computing, Change(baked=True)))
+        if folds := self._folds(self.start, device):
             with torch.no_grad():  # brings computed kernels up to date
                 call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
-            replace_layers(self.start, folds)
-            self.base = Genotype({}, changes=folds, base=self.base)
+            self._begin_with(folds)
         working = working_copy(self.start, device)
         self.network = Network(working, inputs, protected, self._junctions())
         self.network.model.requires_grad_(False)
+
+    def _begin_with(self, changes: dict[str, Change]) -> None:
+        replace_layers(self.start, changes)
+        self.base = Genotype({}, changes=changes, base=self.base)
 
     @cached_property
     def multi_adds(self) -> int:
@@ -110,6 +118,8 @@ class Original:
 
 class Supernet(Original):
     """A model with searched junctions. What plans make of it is a graph module of plain layers."""
+
+    bakes = False
 
     def __init__(self, wiring: Wiring, inputs: Any, device: torch.device, protect: Paths) -> None:
         self.wiring = wiring

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import first_line
+from densenas.errors import first_line, is_out_of_memory
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.network import DependencyGroup
-from densenas.graph.running import call, devices_of, mode, quiet_trial, resized, seeded
+from densenas.graph.running import (
+    call,
+    devices_of,
+    full_precision,
+    mode,
+    resized,
+    seeded,
+)
 from densenas.graph.tape import buffers_restored, results_of
+from densenas.graph.trials import guarded
 from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
@@ -19,8 +27,8 @@ from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 
-TOLERANCE = 2e-3
-"""Relative. It passes float32 sums in another order, and no missing channel."""
+TOLERANCE, HALF_TOLERANCE = 2e-3, 3e-2
+"""Relative. They pass sums in another order, in 32 bits and in 16, and no missing channel."""
 Suspect = DependencyGroup | str
 """A group that was narrowed, or a layer that was given another form."""
 
@@ -42,7 +50,9 @@ class Checker:
         """The plan's genotype and its unrepaired network. Else None, and more is `barred`."""
         try:
             return self._tried(plan)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             found = _faults(plan, self._problem)
             if not found.keys() - self.barred.keys():
                 raise
@@ -50,7 +60,7 @@ class Checker:
             return None
 
     def _tried(self, plan: Plan) -> tuple[Genotype, nn.Module]:
-        with quiet_trial():
+        with guarded():
             genotype, fits = self.original.genotype(plan), unrepaired(plan)
             network = self.original.built(plan, genotype, fits, working=True)
             _check(network, plan, fits, self._trials)
@@ -62,6 +72,8 @@ class Checker:
         except Mismatch as error:
             return str(error)
         except Exception as error:  # the model's own code may raise anything
+            if is_out_of_memory(error):
+                raise
             return f"the model raises {first_line(error)}"
         return None
 
@@ -82,15 +94,16 @@ def _stretched(dim: int, old: int, new: int, x: Tensor) -> Tensor:
 def _check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
     """Raises whatever goes wrong. In training mode, where dropout differs, it compares shapes."""
     network = plan.network
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), mode(small, training=False):
+    tolerance = HALF_TOLERANCE if network.tape.has_half else TOLERANCE
+    with full_precision(), mode(small, training=False):
         for inputs in trials:
             with seeded(0, *devices_of(small)):
                 expected = outputs_of(Masked(plan, fits).run(map_tensors(Tensor.clone, inputs)))
             with seeded(0, *devices_of(small)):
                 found = outputs_of(call(small, map_tensors(Tensor.clone, inputs)))
             for path, wanted in expected.items():
-                ours, theirs = (x.nan_to_num(0, 0, 0).double() for x in (found[path], wanted))
-                most = TOLERANCE * theirs.norm() + 1e-12
+                ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (found[path], wanted))
+                most = tolerance * theirs.norm() + 1e-12
                 if ours.shape != theirs.shape or (ours - theirs).norm() > most:
                     raise Mismatch("the model computes something else")
     for tape in network.tapes[1:]:

@@ -103,3 +103,14 @@ def cholesky(covariance: Tensor) -> Tensor:
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
         diagonal += extra * covariance.abs().amax() + 1e-30
     return torch.linalg.cholesky(covariance)
+
+
+def solve(factor: Tensor, right: Tensor) -> Tensor:
+    """As `cholesky_solve`, which older versions of torch lack on Apple's GPUs."""
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+
+def inverted(factor: Tensor) -> Tensor:
+    """The inverse of the matrix that has this Cholesky factor."""
+    return torch.cholesky_inverse(factor.cpu() if factor.is_mps else factor).to(factor.device)

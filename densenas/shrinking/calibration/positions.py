@@ -85,15 +85,19 @@ def drawn(reading: Reading, gradient: Tensor, count: float) -> Sample:
     for _ in range(2):
         chances = (chances * (count / chances.clamp_max(1).sum())).clamp_max(1e6)
     chances = chances.clamp_max(1)
-    hits = chances.cumsum(0, dtype=torch.float64 if chances.is_cpu else None)
-    hits = (hits + torch.rand(()).item()).floor()
-    positions = hits.diff(prepend=hits.new_zeros(1)).nonzero()[:, 0]
+    hits = (running_sums(chances) + torch.rand((), device="cpu")).floor()
+    positions = hits.diff(prepend=hits.new_zeros(1)).nonzero()[:, 0].to(chances.device)
     return Sample(positions, (importance / chances)[positions], gradient.shape)
 
 
-def chunk_size(network: Network, samples: int) -> int:
+def running_sums(values: Tensor) -> Tensor:
+    """On the CPU. A GPU's parallel sums may rise where a value is zero, and so draw padding."""
+    return values.cpu().double().cumsum(0)
+
+
+def chunk_size(tape: Tape, samples: int) -> int:
     """How many samples to run at once. The tape had `samples`."""
-    values = [value for op in network.tape.ops if op.activations for value in op.outputs]
+    values = [value for op in tape.ops if op.activations for value in op.outputs]
     each = 4 * sum(math.prod(value.shape) for value in values) / samples
     return max(1, int(CHUNK_BYTES / max(each, 1)))
 
@@ -162,11 +166,11 @@ def _widest_block(layer: Layer) -> float:
 
 
 def _held_bytes(tape: Tape) -> np.ndarray:
-    """What a run holds at each operation: half as much again as is still to be read."""
+    """What a replay holds at each operation: all that is still to be read."""
     changes = np.zeros(len(tape.ops) + 1)
     values = {value for op in tape.ops for value in op.activations}
     for value in values:
-        size = 6 * math.prod(value.shape)
+        size = 4 * math.prod(value.shape)
         changes[value.producer.index if value.producer else 0] += size
-        changes[value.consumers[-1].index + 1 if value.producer else -1] -= size
+        changes[value.consumers[-1].index + 1] -= size
     return changes.cumsum()[:-1]

@@ -5,7 +5,6 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,10 @@ from torch.utils.data import Dataset, IterableDataset
 
 from densenas.errors import DenseNASError, first_line
 from densenas.graph.nested import floating_tensors, map_tensors, tensors
-from densenas.graph.running import MemoryFormat, NamedInputs, call, placed_like, quiet_trial
-from densenas.graph.tape import results_of
+from densenas.graph.other_paths import unreached_weights
+from densenas.graph.running import MemoryFormat, NamedInputs, call, placed_like
+from densenas.graph.tape import record, results_of
+from densenas.graph.trials import attempt, guarded
 from densenas.shrinking.calibration.drawing import (
     MOST_REPEATS,
     DataRow,
@@ -24,6 +25,7 @@ from densenas.shrinking.calibration.drawing import (
     joined,
     mixed_batches,
 )
+from densenas.shrinking.calibration.positions import chunk_size
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
 from densenas.tasks.distillation import inputs_of
@@ -33,6 +35,9 @@ Data = BaseTask | Iterable[Any]
 STRETCH, STRETCH_BYTES, STRETCH_SECONDS = 200, 2**32, 60
 """A stream may be sorted, and may never end. It is read for so many times the samples that are
 wanted, or to either of the other limits."""
+
+MOST_RECORDED, RECORDED_TRIES = 128, 4
+"""A larger batch reaches rarer layers, and makes each check of a plan slower."""
 
 
 class CalibrationSet:
@@ -53,6 +58,7 @@ class CalibrationSet:
     ) -> None:
         self.model, self._data, self._seed = model, _checked(data), seed
         self._order = data.order if isinstance(data, BaseTask) else loaders.order_of(self._data)
+        self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._unread = enumerate(self._pass(0))
         number, first = next(self._unread, (0, None))
         if first is None or not tensors(first):
@@ -118,8 +124,22 @@ class CalibrationSet:
             return self.placed(twice if self.runs(twice) else first)
         return self.placed(take_samples(first, slice(count)) if self.divisible else first)
 
+    def to_record(self) -> Any:
+        """Two samples, or a batch if that reaches more layers, such as experts."""
+        few = self.few(2)
+        tape = record(self.model, few, training=False)
+        if not unreached_weights([tape]):
+            return few
+        most = min(chunk_size(tape, batch_size(few)), MOST_RECORDED)
+        batches = map(self.placed, self.batched(self.rows, most)[:RECORDED_TRIES])
+
+        def missed(inputs: Any) -> int:
+            return len(unreached_weights([record(self.model, inputs, training=False)]))
+
+        return min(few, *batches, key=missed)
+
     def runs(self, inputs: Any) -> bool:
-        with suppress(Exception), quiet_trial(), torch.no_grad():
+        with attempt(), torch.no_grad():
             call(self.model, self.placed(inputs))
             return True
         return False
@@ -139,7 +159,10 @@ class CalibrationSet:
         return (map_tensors(lambda x: x.detach().to("cpu", copy=copy), batch) for batch in inputs)
 
     def _arguments(self, batch: Any) -> NamedInputs:
-        given, keys = items(batch), inputs_of(self.model, batch)
+        given = items(batch)
+        if tuple(given) not in self._keys:
+            self._keys[tuple(given)] = inputs_of(self.model, batch)
+        keys = self._keys[tuple(given)]
         return NamedInputs.of((given[key] for key in keys), keys)
 
     def _draw(self, batches: Iterable[tuple[int, Any]], wanted: int) -> list[DataRow]:
@@ -183,7 +206,7 @@ class CalibrationSet:
         if self.runs(take_samples(batch, slice(2))):
             return
         try:
-            with quiet_trial():
+            with guarded():
                 call(self.model, self.placed(batch))
         except Exception as error:
             problem = f"The model does not run on the data's first batch. {first_line(error)}"
@@ -197,7 +220,7 @@ class CalibrationSet:
             inputs = self.placed(take_samples(batch, rows))
             return floating_tensors(results_of(call(self.model, inputs)))
 
-        with suppress(Exception), quiet_trial():
+        with attempt():
             both = outputs(slice(2))
             alone = [slice(at, at + 1) for at in range(min(2, batch_size(batch)))]
             pairs = [

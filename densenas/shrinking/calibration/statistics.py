@@ -8,18 +8,21 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, is_out_of_memory
 from densenas.graph.layer import Layer, channel_rows
-from densenas.graph.running import seeded
+from densenas.graph.recording import Recording
+from densenas.graph.running import devices_of, full_precision, seeded
+from densenas.graph.tape import Place
 from densenas.quality.objective import Objective
 from densenas.shrinking.apply.masks import Masked, Reading, kept_matrix
 from densenas.shrinking.calibration.moments import Moments, cholesky, gram, lowered
-from densenas.shrinking.calibration.positions import Quotas, Sample, drawn
+from densenas.shrinking.calibration.positions import Quotas, Sample, drawn, running_sums
 from densenas.shrinking.search.plan import Plan
 
 Chunk = Callable[[], Any]
@@ -27,6 +30,8 @@ OnStep = Callable[[int, int], None]
 
 CURVATURE_DAMPING = 0.05
 """As a share of G's mean diagonal: outputs that the samples never needed still count a little."""
+RECORDED_BYTES = 2**28
+"""For the indices, and the results of TorchScript, that replays need."""
 WIDEST_CURVATURE = 4096
 """A layer with more outputs gets only the diagonal of its curvature."""
 
@@ -50,6 +55,8 @@ class LayerSamples(NamedTuple):
     quotas: Quotas
     targets: dict[tuple[Layer, int, int], SampledOutput]
     """By layer, use and chunk."""
+    recordings: list[Recording]
+    """Of the first chunks."""
 
 
 @dataclass(frozen=True)
@@ -68,29 +75,39 @@ class Statistics:
         return self.root[..., None] * matrix if self.root.ndim == 2 else self.root.mT @ matrix
 
 
+_GUARDS: list[Any] = [nullcontext, torch.autograd.graph.allow_mutation_on_saved_tensors]
+_WAYS = list(product((True, False), _GUARDS))
+"""To get gradients from code that is meant only for inference, each tried if the last one fails.
+Such code overwrites what the backward pass needs, and may not run with gradients on at all."""
+
+
+@full_precision()
 def measure(
     dense: Plan, samples: LayerSamples, objective: Objective, progress: OnStep
 ) -> dict[Layer, Statistics]:
     """Measures the original, whose plan is `dense`, and fills in the targets."""
     tallies = {layer: _Tally(dense, layer, samples) for layer in dense.live_layers()}
-    guard: Callable[[], Any] = nullcontext
+    ways, recordings = list(_WAYS), samples.recordings
     for number, chunk in enumerate(samples.chunks):
-        try:
-            with guard():
-                _backpropagate(_Probed(dense, tallies, number), chunk(), objective)
-        except RuntimeError as error:
-            if "inplace" not in str(error) or guard is not nullcontext:
-                raise
-            # Code that is meant only for inference overwrites what the backward pass needs.
-            guard = torch.autograd.graph.allow_mutation_on_saved_tensors
-            with guard():
-                _backpropagate(_Probed(dense, tallies, number), chunk(), objective)
+        while True:
+            unfreezes, guard = ways[0]
+            try:
+                with guard():
+                    run = _Probed(dense, tallies, number, unfreezes)
+                    _backpropagate(run, chunk(), objective)
+                break
+            except RuntimeError as error:
+                del ways[0]
+                if not ways or is_out_of_memory(error):
+                    raise
+        if sum(recording.nbytes for recording in recordings) <= RECORDED_BYTES:
+            recordings.append(run.recording)
         progress(number + 1, len(samples.chunks))
     return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
 
 
 def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
-    with torch.enable_grad(), seeded(run.chunk):  # as in repair, for a model that samples
+    with torch.enable_grad(), seeded(run.chunk, *devices_of(run.network.model)):  # as in repair
         output = run.run(inputs)
     with torch.enable_grad():
         noise = objective.noise(output, inputs)
@@ -133,8 +150,11 @@ class _Tally:
         energies = torch.linalg.vector_norm(rows, dim=1).square()
         count = max(256, rows.shape[1] // 2)
         if len(rows) > 2 * count and energies.any():  # the same sum, from the rows that make it
-            marks = (torch.arange(count, device=rows.device) + 0.5) * (energies.sum() / count)
-            picked = torch.searchsorted(energies.cumsum(0), marks).clamp_max(len(rows) - 1)
+            sums = running_sums(energies)
+            marks = (torch.arange(count, device="cpu") + 0.5) * (sums[-1] / count)
+            picked = (
+                torch.searchsorted(sums, marks.to(sums)).clamp_max(len(rows) - 1).to(rows.device)
+            )
             scales = (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()
             rows = rows[picked] * scales[:, None]
         rows = self.layer.by_group(rows)
@@ -154,12 +174,31 @@ class _Probed(Masked):
 
     is_lowered = True
 
-    def __init__(self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int) -> None:
+    def __init__(
+        self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int, unfreezes: bool
+    ) -> None:
+        """If it `unfreezes`, gradients pass the model's `no_grad` and `detach`."""
         super().__init__(plan, {})
-        self.tallies, self.chunk = tallies, chunk
+        self.tallies, self.chunk, self._unfreezes = tallies, chunk, unfreezes
         self.probe: Tensor | None = None
         self.waiting: dict[tuple[Layer, int], tuple[Reading, torch.Size, Tensor]] = {}
         """Calls whose gradient is yet to come, with their output's shape and a sample's norm."""
+
+    def run(self, inputs: Any) -> Any:
+        self.recording = Recording(inputs, next(self.network.model.parameters()).device)
+        return super().run(inputs)
+
+    def make_call(self, place: Place, func: Any, args: Any, kwargs: Any) -> Any:
+        if not self._unfreezes:
+            result = super().make_call(place, func, args, kwargs)
+        elif place.function in ("numpy", "array"):
+            result = func(args[0].detach(), *args[1:], **kwargs)
+        else:
+            passing = _alias if place.function in ("detach", "data") else func
+            with torch.enable_grad():
+                result = super().make_call(place, passing, args, kwargs)
+        self.recording.note(place, func, args, kwargs, result)
+        return result
 
     def after(self, reading: Reading, output: Tensor) -> Tensor:
         if reading.layer not in self.tallies or not output.numel():
@@ -181,3 +220,7 @@ class _Probed(Masked):
         if gradient is not None:
             reading, *_ = self.waiting.pop(key)
             self.tallies[reading.layer].add(reading, gradient, self.chunk)
+
+
+def _alias(x: Tensor) -> Tensor:
+    return x.view_as(x) if x.requires_grad else x.detach()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.shrinking.calibration.moments import cholesky
+from densenas.shrinking.calibration.moments import cholesky, inverted
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
@@ -33,7 +33,7 @@ class Sensitivity:
                 self.tails[True] = SPLIT_REFIT * tails(split)
             whitened.append(weight @ factor)
             self.weights.append(weight.mT.contiguous())
-            self.inverses.append(torch.cholesky_inverse(factor))
+            self.inverses.append(inverted(factor))
             self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
         self.energy = sum(float(block.square().sum()) for block in whitened)
@@ -86,10 +86,10 @@ class Surgeon:
         for inverse, places in zip(self._inverses, self._places, strict=True):
             inside = np.flatnonzero(places[features] >= 0)
             index = torch.from_numpy(places[features[inside]]).to(inverse.device)
-            corner = inverse[:, index[:, None], index].double()
+            corner = inverse[:, index[:, None], index].cpu().double()
             scales = corner.diagonal(dim1=1, dim2=2).clamp_min(1e-300).rsqrt()
             shares = (corner * scales[:, None] * scales[..., None]).square().mean(0)
-            overlaps[np.ix_(inside, inside)] = shares.cpu().numpy()
+            overlaps[np.ix_(inside, inside)] = shares.numpy()
         return overlaps
 
     def keep(self, features: np.ndarray) -> None:

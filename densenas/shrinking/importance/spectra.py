@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.shrinking.calibration.moments import cholesky, gram
+from densenas.shrinking.calibration.moments import cholesky, gram, inverted
 
 SPLIT_REFIT = 0.85
 """Refitting the second half to the true covariance leaves about this share of a split's tail."""
@@ -46,7 +46,7 @@ def split_whitened(
     blocks = covariance.view(taps // side, side, -1, taps // side, side, len(covariance) // taps)
     rest = blocks.diagonal(dim1=1, dim2=4).mean(-1).flatten(2).flatten(0, 1)
     factor = cholesky(rest)
-    inverse = torch.cholesky_inverse(factor).view(taps // side, -1, taps // side, blocks.shape[-1])
+    inverse = inverted(factor).view(taps // side, -1, taps // side, blocks.shape[-1])
     along = [[(blocks[:, a, :, :, b] * inverse).sum() for b in range(side)] for a in range(side)]
     root = cholesky(torch.stack([torch.stack(row) for row in along]) / len(rest))
     return (root.T @ by_side(weight, taps, side)).flatten(0, 1) @ factor, factor

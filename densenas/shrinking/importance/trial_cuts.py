@@ -12,7 +12,7 @@ import torch
 
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fit, Fits
-from densenas.shrinking.calibration.moments import cholesky
+from densenas.shrinking.calibration.moments import cholesky, solve
 from densenas.shrinking.calibration.statistics import OnStep
 from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon
 
@@ -64,7 +64,7 @@ def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
     for indices, inverse, mean in blocks:
         if len(at := np.flatnonzero(np.isin(indices, going))):
             rows = inverse[:, at]
-            change = matrix[..., indices[at]] @ torch.cholesky_solve(rows, cholesky(rows[..., at]))
+            change = matrix[..., indices[at]] @ solve(cholesky(rows[..., at]), rows)
             matrix[..., indices] -= change
             offset += change @ mean.mT
     like, loss = layer.weight.constant, float(surgeon.losses(going[None])[0])

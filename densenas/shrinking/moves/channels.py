@@ -12,7 +12,7 @@ import numpy as np
 from densenas.graph.layer import Layer, padded
 from densenas.graph.network import DependencyGroup
 from densenas.shrinking.cost.prices import Prices
-from densenas.shrinking.search.greedy import FROZEN_PENALTY, GreedySearch
+from densenas.shrinking.search.greedy import FIXED_PENALTY, GreedySearch
 from densenas.shrinking.search.move import UNALIGNED_PENALTY, Move, MoveOptions, Offer
 from densenas.shrinking.search.plan import Plan
 
@@ -54,7 +54,7 @@ class Width(Move):
         for group, parts in steps.items():
             factor = NORMALISED_PENALTY if group.is_normalised else 1
             factor *= UNALIGNED_PENALTY if group in unaligned else 1
-            factor *= FROZEN_PENALTY if group.is_frozen else 1
+            factor *= FIXED_PENALTY if group.is_fixed else 1
             excess = together.get(group, 0) / max(losses[parts[0]].sum(), 1e-300) or 1
             ratio = 0.0
             for units in parts:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from densenas.graph.layer import Layer
-from densenas.shrinking.calibration.moments import cholesky, lowered
+from densenas.shrinking.calibration.moments import cholesky, lowered, solve
 from densenas.shrinking.cost.prices import Bilinear, Kernel, LayerShape, Prices, shape_of
 from densenas.shrinking.importance.spectra import by_side, directions, split_whitened
 from densenas.shrinking.reconstruct.least_squares import FeatureBlock, Regression
@@ -132,7 +132,7 @@ class LowRank(Move):
             features = features + first_factor(block.features, lowered(read))
         covariance.diagonal(dim1=1, dim2=2).add_(1e-6)  # the directions have variance 1, or 0
         factor = cholesky(covariance)
-        second = torch.cholesky_solve(cross.mT, factor).mT
+        second = solve(factor, cross.mT).mT
         if regression.slack is not None:
             regression.solve([FeatureBlock(features, second, torch.zeros(()), covariance, factor)])
         product = second.unflatten(2, (side, -1)) @ torch.cat(reads).T

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fit, kept_matrix
-from densenas.shrinking.calibration.moments import Moments, cholesky, lowered
+from densenas.shrinking.calibration.moments import Moments, cholesky, lowered, solve
 from densenas.shrinking.calibration.positions import inverse_slope
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.search.plan import Plan
@@ -111,7 +111,7 @@ class Regression:
                 self._level += shift
                 due, error = due - shift, error.sub_(shift)
                 pull = lowered(due * weights[:, None]).mT @ block.features
-                change = torch.cholesky_solve(pull.float().mT, block.factor)
+                change = solve(block.factor, pull.float().mT)
                 added = (block.features @ lowered(change)).float()
                 along = product(due, added)
                 step = longest * min(max(along / max(product(added, added), 1e-30), 0), 1)

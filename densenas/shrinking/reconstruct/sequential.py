@@ -1,17 +1,17 @@
 """Sequential layer-wise reconstruction (He et al., 2017) of every layer behind a change.
 
-The chunks of samples run through the network together, each in a greenlet. All wait at a layer
-until it is fitted from what it reads now to what the original wrote. So each layer also makes up
-for the errors of those ahead of it, and the whole takes one pass.
+The recorded runs of all chunks are replayed together. All wait at a layer until it is fitted from
+what it reads now to what the original wrote. So each layer also makes up for the errors of those
+ahead of it, and the whole takes one pass.
 """
 
 import torch
-from greenlet import greenlet
 
 from densenas.graph.layer import Layer
+from densenas.graph.running import RandomStream, devices_of, full_precision
 from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
 from densenas.shrinking.calibration.positions import release_free_memory
-from densenas.shrinking.calibration.statistics import Chunk, LayerSamples, OnStep, Statistics
+from densenas.shrinking.calibration.statistics import LayerSamples, OnStep, Statistics
 from densenas.shrinking.reconstruct.least_squares import Regression, Rows
 from densenas.shrinking.search.plan import Plan
 
@@ -25,6 +25,7 @@ STOPS_PER_RELEASE = 4
 
 
 @torch.no_grad()
+@full_precision()
 def repair(
     plan: Plan,
     samples: LayerSamples,
@@ -32,7 +33,7 @@ def repair(
     progress: OnStep,
     quick: bool,
 ) -> Fits:
-    chunks, quotas, targets = samples
+    chunks, quotas, targets, recordings = samples
     due = [layer for layer in _behind_a_change(plan) if layer in statistics and not layer.is_fixed]
     fits = unrepaired(plan, with_forms=False)
     calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
@@ -44,8 +45,8 @@ def repair(
             progress(stop, len(stops))
             if stop % STOPS_PER_RELEASE == 0:
                 release_free_memory()
-            for chunk in chunks[len(runs) : quotas.chunks[layer]]:
-                runs.append(_Waiting(plan, fits, stops, chunk, len(runs)))
+            for number in range(len(runs), min(len(chunks), len(recordings), quotas.chunks[layer])):
+                runs.append(_Waiting(plan, fits, stops, samples, number))
             for number, run in enumerate(runs):
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
@@ -80,34 +81,33 @@ def _behind_a_change(plan: Plan) -> list[Layer]:
 
 
 class _Waiting(Masked):
-    """A run that stops before each call that is to be refitted."""
+    """A replay that stops before each call that is to be refitted."""
 
     is_lowered = True
 
-    def __init__(self, plan: Plan, fits: Fits, stops: Stops, chunk: Chunk, seed: int) -> None:
+    def __init__(self, plan: Plan, fits: Fits, stops: Stops, samples: LayerSamples, n: int) -> None:
         super().__init__(plan, fits)
-        self._stops, self._wanted, self._at = stops, 0, -1
+        self._stops, self._at = stops, -1
         self._reading: Reading | None = None
-        self._random = torch.Generator().manual_seed(seed).get_state()
+        self._calls = samples.recordings[n].replay(samples.chunks[n](), self.make_call)
+        self._random = RandomStream(n, *devices_of(plan.network.model))
         """A model that samples must draw what it drew when it was measured."""
-        self._greenlet = greenlet(lambda: self.run(chunk()))
 
     def go_to(self, stop: int) -> Reading | None:
         """None if this chunk takes a path that does not make that call."""
-        if self._at < stop and not self._greenlet.dead:
-            self._wanted, self._reading = stop, None
-            with torch.random.fork_rng([]):
-                torch.set_rng_state(self._random)
-                self._greenlet.switch()
-                self._random = torch.get_rng_state()
+        with self._random.resumed():
+            while self._at < stop:
+                self._reading = None
+                if (call := next(self._calls, None)) is None:
+                    self._at = len(self._stops)
+                elif reading := self.reading(*call):
+                    self._at, self._reading = (
+                        self._stops.get((reading.layer, reading.use), -1),
+                        reading,
+                    )
         return self._reading if self._at == stop else None
 
-    def before(self, reading: Reading) -> None:
-        stop = self._stops.get((reading.layer, reading.use), -1)
-        if stop >= self._wanted:
-            self._at, self._reading = stop, reading
-            self._greenlet.parent.switch()
-
     def close(self) -> None:
-        self._reading = None
-        self._greenlet.throw()
+        """It refers to itself, so its activations would stay until the next collection."""
+        self._reading, self._calls = None, iter(())
+        self._seen.clear()

@@ -15,8 +15,9 @@ from densenas.shrinking.search.plan import Plan
 
 ROUND = 0.04
 """A round saves at most this share of the cost. Larger rounds are quicker, on staler estimates."""
-FROZEN_PENALTY = 1e12
-"""On the loss of a move in a layer that cannot be refitted, which is the last resort."""
+FIXED_PENALTY = 100.0
+"""On the loss of a move in a layer that cannot be refitted, such as a tied one. The estimate
+assumes a refit. Much more would spare that layer by destroying the others."""
 SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
 """A move that would leave more than this share of the cost unused has this factor on its loss."""
 
@@ -106,7 +107,7 @@ class GreedySearch:
 
     def reshaped(self, layer: Layer, shape: LayerShape) -> tuple[float, float]:
         """What a new shape saves, and the factor on its loss."""
-        factor = self.surgeons[layer].scale * (FROZEN_PENALTY if layer.is_fixed else 1)
+        factor = self.surgeons[layer].scale * (FIXED_PENALTY if layer.is_fixed else 1)
         if self._overhead:
             factor *= self._overhead.penalty(layer, self.shapes[layer], shape)
         return self.price(layer) - self.prices.layers[layer.name](shape), factor

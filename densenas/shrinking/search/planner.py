@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
+from densenas.graph.running import full_precision
 from densenas.shrinking.cost.meters import Meter
 from densenas.shrinking.engine import Engine
 from densenas.shrinking.search.greedy import GreedySearch
@@ -16,8 +17,10 @@ RANK_FACTORS = (0.5, 2.5)
 """On the estimated losses of bottlenecks, for each candidate. The other moves all drop features,
 and are estimated alike. Which of the two kinds repair mends better differs between networks."""
 
-CORRECTIONS = 5
-"""Each builds and measures a network."""
+CORRECTIONS, MOST_CORRECTIONS = 5, 12
+"""Each builds and measures a network. The first follow the slope, and the rest bisect, for as long
+as more than `UNUSED` of the budget would go unused."""
+UNUSED = 0.1
 
 
 class Choice(NamedTuple):
@@ -70,7 +73,8 @@ class Planner:
         meter, best = self.meter, None
         aim = target = limit * (1 - meter.slack / 2)
         over, under = Point(meter.estimate(self.engine.dense), meter.dense), None
-        for tries in range(1, CORRECTIONS + 1):
+        floor = meter.estimate(self._smallest())
+        for tries in range(1, MOST_CORRECTIONS + 1):
             choice = self.near(aim)
             last, last_but_one = Point(meter.estimate(choice.plan), choice.amount), over
             if last.amount > limit:
@@ -79,12 +83,18 @@ class Planner:
                 best, under = choice, last
             # A plan ends a little under its aim, and may end as far under the limit.
             enough = min(0.99 * last.estimate * target / aim, limit * (1 - meter.slack))
-            if enough <= last.amount <= limit or last.estimate > aim:  # or no move was left
+            is_stuck = last.estimate > aim and over is last  # no move was left
+            if enough <= last.amount <= limit or is_stuck:
                 break
-            if under:
+            if tries >= CORRECTIONS and under and under.amount > (1 - UNUSED) * limit:
+                break
+            if tries >= CORRECTIONS:
+                aim = ((under.estimate if under else floor) + over.estimate) / 2
+            elif under:
                 aim = _secant(under, over, target, (0.5, math.inf))
-            else:  # each miss allows a longer step
+            else:  # each miss allows a longer step, but at most half way to the smallest network
                 aim = _secant(last, last_but_one, target, (0.5**tries, 4))
+                aim = max(aim, (floor + last.estimate) / 2)
         return best or self.least
 
     def near(self, aim: float) -> Choice:
@@ -108,6 +118,7 @@ class Planner:
             best = losses.index(min(losses))
             self._rank_factor, self._judged = factors[best], plans[best]
 
+    @full_precision()
     def _plan(self, aim: float) -> Plan:
         engine, prices = self.engine, self.meter.prices
         last_aim, barred = self._reached

@@ -1,0 +1,73 @@
+"""Keeps the code that a recorded run did not reach working: early exits, experts, other methods.
+
+What such code reads cannot be seen, only bounded. It can get hold of the values that pass through
+the modules around it, and of those between a model's stages and blocks, but not of those inside a
+block that it is no part of.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import nn
+
+from densenas.graph.channels import Channels, Labels
+from densenas.graph.paths import ancestors
+from densenas.graph.tape import Op, Tape, Value
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def unreached_weights(tapes: Sequence[Tape]) -> dict[str, Value]:
+    return {
+        name: value
+        for name, value in tapes[0].held.items()
+        if isinstance(value.constant, nn.Parameter) and value.constant.numel() > 1
+        if not any(tape.held[name].consumers for tape in tapes)
+    }
+
+
+def pin_what_they_may_read(
+    model: nn.Module, tapes: Sequence[Tape], channels: Channels
+) -> set[Value]:
+    """For the weights that no tape reached. Returns the values, which must also not fall away."""
+    if not (unreached := unreached_weights(tapes)):
+        return set()
+    name = max(unreached, key=lambda name: max(unreached[name].shape))
+    # A concatenation or a flattening may lie between, so any narrower value could be a part.
+    widest = max(unreached[name].shape)
+    reason = f"'{name.rpartition('.')[0] or name}' did not run on the data, and may read it"
+    scopes = {path for name in unreached for path in ancestors(name)} | set(_outside_blocks(model))
+    exposed = set()
+    for value in {value for tape in tapes for path in scopes for value in tape.visible[path]}:
+        for labels in channels.of(value):
+            if labels is not None and len(labels) <= widest:
+                channels.pin(labels, reason)
+                exposed.add(value)
+    return exposed
+
+
+def tie_across_branches(tape: Tape, channels: Channels) -> None:
+    """Where Python decides by the data, any value may take the place of another of its width."""
+    from_data: set[Value] = set()
+    deciding: dict[str, Op] = {}
+    for op in tape.ops:
+        if any(value.floating or value in from_data for value in op.activations):
+            from_data.update(op.outputs)
+            if not op.outputs and op.name not in ("set", "data_ptr"):
+                deciding.setdefault(op.module, op)
+    for path, op in deciding.items():
+        alike: dict[tuple[int, int, int], list[Labels]] = defaultdict(list)
+        for value in (value for value in tape.visible[path] if value.floating):
+            for dim, labels in enumerate(channels.of(value)):
+                alike[value.ndim, dim, value.shape[dim]].append(labels)
+        for axes in alike.values():
+            channels.tie(op, *axes)
+
+
+def _outside_blocks(module: nn.Module, path: str = "") -> list[str]:
+    """A block is a member of a container that has a `forward` of its own."""
+    paths = [path]
+    for name, child in module.named_children():
+        if isinstance(child, _CONTAINERS) or not isinstance(module, _CONTAINERS):
+            paths += _outside_blocks(child, f"{path}.{name}".lstrip("."))
+    return paths
