@@ -1,14 +1,15 @@
 """Any model as a function of named tensors, which is all that ONNX knows."""
 
 import inspect
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from densenas.graph.nested import TreePath, map_tensors, tensors
+from densenas.graph.nested import TreePath, map_tensors, members, tensors, with_members
 from densenas.graph.running import arguments
 
 _TRANSPOSED = {
@@ -25,8 +26,13 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model = model
         # Copies, since one tensor may be given for two arguments.
-        self._call = map_tensors(Tensor.clone, arguments(model, example))
-        self.inputs = self.named_inputs(*self._call)
+        args, kwargs = self._call = map_tensors(Tensor.clone, arguments(model, example))
+        self.inputs = self.named_inputs(args, kwargs)
+        signature = inspect.signature(model.forward)
+        given = signature.bind_partial(*args).arguments | kwargs
+        self._keeps_cache = bool(given.get("use_cache")) or any(map(_is_cache, given.values()))
+        if "use_cache" in signature.parameters and not (self._keeps_cache or "use_cache" in given):
+            kwargs["use_cache"] = False
         for layer in model.modules():
             if convolve := _TRANSPOSED.get(type(layer).forward):
                 layer.forward = partial(_transposed_convolution, layer, convolve)
@@ -38,10 +44,11 @@ class FlatModel(nn.Module):
         return _named(tensors(positional | kwargs), "input")
 
     def structured(self, *inputs: Tensor) -> Any:
-        """The model's own output."""
+        """The model's output, with a key-value cache only if the example asks for that."""
         given = {id(old): new for old, new in zip(self.inputs.values(), inputs, strict=True)}
         args, kwargs = map_tensors(lambda old: given[id(old)], self._call)
-        return self.model(*args, **kwargs)
+        output = self.model(*args, **kwargs)
+        return output if self._keeps_cache else _without_cache(output)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensors(self.structured(*inputs)).values())
@@ -49,6 +56,17 @@ class FlatModel(nn.Module):
     def output_names(self, output: Any) -> list[str]:
         names = _named(tensors(output), "output")
         return [f"output_{name}" if name in self.inputs else name for name in names]
+
+
+def _is_cache(value: Any) -> bool:
+    return type(value).__name__.endswith("Cache")
+
+
+def _without_cache(output: Any) -> Any:
+    items = members(output) if isinstance(output, Mapping | tuple | list) else {}
+    parts = {key: None if _is_cache(item) else _without_cache(item) for key, item in items.items()}
+    is_same = all(map(operator.is_, parts.values(), items.values()))
+    return output if is_same else with_members(output, parts)
 
 
 def _named(found: dict[TreePath, Tensor], kind: str) -> dict[str, Tensor]:

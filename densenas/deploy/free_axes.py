@@ -9,10 +9,11 @@ from densenas.graph.running import quiet_trial, resized
 
 Axis = tuple[int, int]
 """The number of an input, and one of its axes."""
+Sizes = dict[Axis, int]
 
 
-def at_other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> list[Tensor]:
-    """`inputs`, with another size on each axis where `model` takes one. `batch` tries that too."""
+def other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> Sizes:
+    """Another size for each axis of `inputs` where `model` takes one. `batch` tries that too."""
     by_place: dict[tuple[int, int], list[Axis]] = defaultdict(list)
     by_size: dict[int, list[Axis]] = defaultdict(list)
     for number, x in enumerate(inputs):
@@ -24,17 +25,17 @@ def at_other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> l
     # they shrink, which makes the other trials quick.
     groups = [(size, group) for (_, size), group in by_place.items()]
     groups = sorted(groups, reverse=True) + [item for item in by_size.items() if len(item[1]) > 1]
-    varied = list(inputs)
+    found: Sizes = {}
     for count, (size, group) in enumerate(groups):
-        if all(varied[number].shape[axis] != size for number, axis in group):
+        if all(axis in found for axis in group):
             continue
         # An odd size shows the most, but some models take only multiples.
-        others = [37 + 2 * count, 64, 2 * size] if size > 64 else [size + 3 + 2 * count, 2 * size]
-        for other in others:
-            if _takes(model, trial := with_size(varied, group, other)):
-                varied = trial
+        others = [37 + 2 * count, 64 + 32 * count, 64] if size > 64 else [size + 3 + 2 * count]
+        for other in (other for other in (*others, 2 * size) if other != size):
+            if _takes(model, with_sizes(inputs, trial := found | dict.fromkeys(group, other))):
+                found = trial
                 break
-    return varied
+    return found
 
 
 def _may_vary(x: Tensor, axis: int, batch: bool) -> bool:
@@ -44,8 +45,10 @@ def _may_vary(x: Tensor, axis: int, batch: bool) -> bool:
     return x.shape[axis] > 1 or (axis > 1 if is_picture else x.shape[axis] == axis == 1)
 
 
-def with_size(inputs: Sequence[Tensor], axes: list[Axis], size: int) -> list[Tensor]:
-    return [resized(x, {a: size for n, a in axes if n == at}) for at, x in enumerate(inputs)]
+def with_sizes(inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
+    return [
+        resized(x, {a: sizes[n, a] for n, a in sizes if n == at}) for at, x in enumerate(inputs)
+    ]
 
 
 def _takes(model: nn.Module, inputs: Sequence[Tensor]) -> bool:

@@ -4,13 +4,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from densenas.deploy.int8 import Calibration, Quantised, compare, quantise
 from densenas.deploy.onnx_graph import flattened, onnx_graph
+from densenas.deploy.serialised import write_graph
 from densenas.errors import DenseNASError
-from densenas.files import atomic
 
 
 def export(
@@ -29,7 +28,7 @@ def export(
 
     Args:
         example_input: a tensor, a tuple of arguments, or a dict of keyword arguments.
-        half: weights, inputs and outputs in float16.
+        half: inputs and outputs in float16, and all weights and layers that fit its range.
         free_batch: take any batch size, not only the example's.
         int8: a task, on whose training batches to calibrate 8-bit weights and activations.
             The batch size is then free.
@@ -50,11 +49,14 @@ def export(
         )
     if int8 is not None and half:
         raise DenseNASError("A file is either half or int8. Choose one.")
-    flat = flattened(model, example_input, torch.float16 if half else torch.float32)
+    flat = flattened(model, example_input)
     graph, measured = onnx_graph(flat, free_batch or int8 is not None), None
     if int8 is not None:
         float_graph, graph = graph, quantise(graph, flat, int8)
         measured = compare(graph, float_graph, flat, int8)
-    with atomic(Path(out)) as partial:
-        partial.write_bytes(graph)
+    if half:
+        from densenas.deploy.half_precision import in_half_precision  # It imports the onnx extra.
+
+        graph = in_half_precision(graph, flat)
+    write_graph(graph, Path(out))
     return measured
