@@ -23,6 +23,9 @@ for large drops, but a quarter too low for those near a point."""
 JITTER = 0.5
 """Added to both models' calibrated logits alike, so that near ties count in part. It takes a
 quarter off the standard error. More would count a mere loss of confidence as a loss of accuracy."""
+UNSEEN_ANSWERS, TURNING_CHANGE, MOST_UNSEEN = 0.75, 0.2, 0.05
+"""A confident model changes few answers, and a small set may show none. So once the calibrated
+margins move by `TURNING_CHANGE`, the interval allows for this many lost answers more."""
 RIVALS, MOST_DRAWS, DRAWS_PER_SAMPLE = 6, 64, 4096
 
 
@@ -64,10 +67,18 @@ class Classes(SoftmaxMeasure):
         return ours, (same * reference.positions.weights).sum(1)
 
     def statistics(self, outputs: Outputs, reference: Distribution) -> Tensor:
+        """The share of unchanged answers, the accuracy lost, and the change of the logits."""
         logits, same = self.compared(outputs, reference)
-        _, chances, ours, theirs = self.answers(logits, reference)
+        rivals, chances, ours, theirs = self.answers(logits, reference)
         lost = (chances.gather(3, theirs) - chances.gather(3, ours)).mean((0, 3))
-        return torch.stack([same, (lost * reference.positions.weights).sum(1)], dim=1)
+        change = (logits - reference.logits).gather(2, rivals[..., :2]).diff()[..., 0].abs()
+        weights = reference.positions.weights
+        change = (change * weights**2).sum(1) / self.calibration  # many positions hide little
+        return torch.stack([same, (lost * weights).sum(1), change], dim=1)
+
+    def unseen(self, statistics: Tensor) -> float:
+        could_turn = min(float(statistics[:, 2].mean()) / TURNING_CHANGE, 1)
+        return min(UNSEEN_ANSWERS * could_turn / len(statistics), MOST_UNSEEN)
 
     def drop(self, means: Tensor) -> Tensor:
         return means[..., 1]

@@ -18,10 +18,11 @@ from densenas.quality.boxes import Boxes, corners_of, matched, shifts
 from densenas.quality.measure import Measure, Observation, Reference, in_points
 from densenas.quality.outputs import Outputs
 
-FAINT_SCORE = 0.02
+FAINT_SCORE = 0.002
 """Scores are compared by the root of this more than themselves, so the background counts little."""
-BOX_WEIGHT = 32.0
-"""What a moved edge costs in the loss, beside a changed score. Set by the mAP that each costs."""
+BOX_WEIGHT = 8.0
+"""What a moved edge costs in the loss, beside a changed score. These two kept the most
+mAP of YOLOv5n's training pictures."""
 LARGEST_SHIFT = 0.15
 """Beyond this share of its box, a moved edge costs little more: the object is missed anyway."""
 KEPT_ROWS, LEAST_SCORE = 256, 0.02

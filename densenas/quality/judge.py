@@ -220,4 +220,5 @@ def _estimate(measure: Measure[Any], statistics: Tensor) -> tuple[float, float, 
         return drop, min(0, 2 * drop), max(0, 2 * drop)
     wider = 1 + 2.2 / (count - 1)  # as Student's t is than the normal, for few samples
     lowest = 0 if drops.min() >= 0 else -math.inf
-    return drop, max(drop - wider * (middle - low), lowest), drop + wider * (high - middle)
+    above = math.hypot(wider * (high - middle), measure.unseen(statistics))
+    return drop, max(drop - wider * (middle - low), lowest), drop + above

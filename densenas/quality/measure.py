@@ -72,6 +72,10 @@ class Measure(ABC, Generic[Reference]):
     def drop(self, means: Tensor) -> Tensor:
         """From (..., k) to (...), so that many resamplings are one call."""
 
+    def unseen(self, statistics: Tensor) -> float:
+        """What rare losses may add to the drop, though none is among so few samples."""
+        return 0.0
+
     def agreement(self, statistics: Tensor) -> float | None:
         """The share of the original's answers that stay, from all the samples' statistics."""
         return None
@@ -137,9 +141,8 @@ def difference(x: Tensor, original: Tensor) -> Tensor:
 
 
 def in_points(drop: float, low: float, high: float, score: str) -> str:
-    return (
-        f"it loses about {100 * drop:.1f} points of {score} ({100 * low:.1f} to {100 * high:.1f})"
-    )
+    points = [f"{100 * figure:z.1f}" for figure in (drop, low, high)]
+    return f"it loses about {points[0]} points of {score} ({points[1]} to {points[2]})"
 
 
 def _as_rows(x: Tensor, axis: int) -> Tensor:

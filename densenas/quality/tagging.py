@@ -60,6 +60,9 @@ class Tags(Classes):
         ]
         return torch.cat([same[:, None], *totals], dim=1)
 
+    def unseen(self, statistics: Tensor) -> float:
+        return 0.0
+
     def drop(self, means: Tensor) -> Tensor:
         sizes, *counts = means[..., 1:].chunk(5, dim=-1)
 

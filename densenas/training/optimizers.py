@@ -60,7 +60,7 @@ class Muon(Optimizer):
         for group in self.param_groups:
             by_side: dict[int, dict[torch.Size, list[Tensor]]] = defaultdict(dict)
             for weight in group["params"]:
-                if weight.grad is not None:
+                if weight.grad is not None and weight.numel():
                     side = min(len(weight), weight.numel() // len(weight))
                     by_side[side].setdefault(weight.shape, []).append(weight)
             for by_shape in by_side.values():

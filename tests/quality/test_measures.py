@@ -58,6 +58,13 @@ def test_the_interval_holds_the_drop_on_all_the_data_nine_times_in_ten():
     assert first.samples_needed((first.drop + first.high) / 2) == pytest.approx(800, abs=1)
 
 
+def test_few_samples_that_show_no_change_of_answer_prove_little():
+    logits = torch.tensor([9.0, 0]) + 0.3 * torch.randn(64, 2)
+    moved, same = (judged(logits, ours, "classes") for ours in (noisy(logits, 0.5), logits))
+    assert moved.drop == same.high == 0
+    assert 0.01 < moved.high < 3 / 64
+
+
 @pytest.mark.parametrize("pixels", [False, True])
 def test_a_rare_tag_counts_as_much_as_the_background(pixels):
     logits = 3 * torch.randn(64, 400, 4) + torch.tensor([10.0, 0, 0, 0])
