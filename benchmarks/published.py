@@ -1,7 +1,8 @@
 """Trained networks that other people published, with samples to calibrate on and a test score.
 
 DENSENAS_DATA names a folder with `imagenet/{train,test}` (224×224 pictures and `labels.csv`),
-`sst2/{train,test}.tsv`, `train/DIV2K-small`, `test/Set14` and `weights/imdn-x4.safetensors`.
+`sst2/{train,test}.tsv`, `stsb/{train,test}.csv`, `coco/{train,test}` (320×320 pictures and
+`boxes.csv`), `train/DIV2K-small`, `test/Set14` and `weights/{imdn-x4,yolov5n}.safetensors`.
 """
 
 import csv
@@ -21,6 +22,7 @@ from torch import nn
 
 import densenas
 from densenas.graph.running import placed_like
+from densenas.tasks.base import take_samples
 from densenas.tasks.sr.scoring.evaluation import ScoringSet
 
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -32,8 +34,12 @@ class Published:
     batches: list[Any]
     """Unlabelled training samples. `shrink` calibrates on 512, and its steps use all."""
     score: Callable[[nn.Module], float]
-    """On the test set: accuracy in percent, or PSNR in dB."""
+    """On the test set: accuracy, mAP or Spearman's correlation in points, or PSNR in dB."""
     last_layer: str
+    labelled: Callable[[], list[tuple[Any, Any]]] = list
+    """Single training samples with their labels, for a peer that needs them."""
+    metric: Callable[[list[torch.Tensor], list[Any]], float] | None = None
+    """The score of the outputs for those, given their labels."""
 
 
 def data(*parts: str) -> Path:
@@ -55,12 +61,24 @@ def accuracy(logits: Callable[[Any], torch.Tensor], batches: list[tuple[Any, lis
     return 100 * float(torch.cat(hits).float().mean())
 
 
+def singly(batches: list[tuple[Any, list[int]]]) -> list[tuple[Any, int]]:
+    return [
+        (take_samples(inputs, slice(at, at + 1)), label)
+        for inputs, labels in batches
+        for at, label in enumerate(labels)
+    ]
+
+
+def top_1(outputs: list[torch.Tensor], labels: list[int]) -> float:
+    return accuracy(lambda logits: logits, [(torch.cat(outputs), labels)])
+
+
 def classifier(name: str, last_layer: str) -> Published:
     import timm
 
-    def pictures(split: str) -> list[tuple[torch.Tensor, list[int]]]:
+    def pictures(split: str, step: int = 1) -> list[tuple[torch.Tensor, list[int]]]:
         found = []
-        for some in batched(rows(data("imagenet", split, "labels.csv")), 16):
+        for some in batched(rows(data("imagenet", split, "labels.csv"))[::step], 16):
             files = [Image.open(data("imagenet", split, row["file"])) for row in some]
             pixels = torch.tensor(np.stack([file.convert("RGB") for file in files]))
             x = (pixels.permute(0, 3, 1, 2) / 255 - MEAN) / DEVIATION
@@ -71,7 +89,8 @@ def classifier(name: str, last_layer: str) -> Published:
         return accuracy(lambda x: model.eval()(placed_like(model, x)), pictures("test"))
 
     model = timm.create_model(name, pretrained=True).eval()
-    return Published(model, [x for x, _ in pictures("train")], score, last_layer)
+    batches = [x for x, _ in pictures("train")]
+    return Published(model, batches, score, last_layer, lambda: singly(pictures("train", 4)), top_1)
 
 
 def distilbert() -> Published:
@@ -98,7 +117,76 @@ def distilbert() -> Published:
         return accuracy(lambda x: model.eval()(**placed_like(model, x)).logits, sentences("test"))
 
     model = AutoModelForSequenceClassification.from_pretrained(name).eval()
-    return Published(model, [x for x, _ in sentences("train")], score, "classifier")
+    training = sentences("train")
+    batches = [x for x, _ in training]
+    return Published(model, batches, score, "classifier", lambda: singly(training[:16]), top_1)
+
+
+class Embedder(nn.Module):
+    """An encoder with sentence-transformers' mean pooling and normalisation."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
+        return nn.functional.normalize((tokens * attention_mask[..., None]).sum(1))
+
+
+def minilm() -> Published:
+    from scipy.stats import spearmanr
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def pairs(split: str) -> list[dict[str, str]]:
+        return rows(data("stsb", f"{split}.csv"), fieldnames=["first", "second", "similarity"])
+
+    def encoded(table: list[dict[str, str]], column: str) -> list[dict[str, torch.Tensor]]:
+        options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+        texts = batched([row[column] for row in table], 16)
+        return [dict(tokenizer(some, **options)) for some in texts]
+
+    @torch.no_grad()
+    def score(table: list[dict[str, str]], model: nn.Module) -> float:
+        first, second = (
+            torch.cat([model.eval()(**placed_like(model, x)) for x in encoded(table, column)])
+            for column in ("first", "second")
+        )
+        truth = [float(row["similarity"]) for row in table]
+        return 100 * float(spearmanr((first * second).sum(1).cpu(), truth).statistic)
+
+    model = Embedder(AutoModel.from_pretrained(name, add_pooling_layer=False)).eval()
+    return Published(model, encoded(pairs("train"), "first"), partial(score, pairs("test")), "")
+
+
+def yolov5n() -> Published:
+    from detection import YOLOv5n, mean_average_precision
+
+    def pictures(split: str) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        files = sorted(data("coco", split).glob("*.jpg"))
+        boxes = {file.name: [] for file in files}
+        for row in rows(data("coco", split, "boxes.csv")):
+            boxes[row.pop("file")].append([float(number) for number in row.values()])
+        pixels = torch.tensor(np.stack([Image.open(file).convert("RGB") for file in files]))
+        truths = [torch.tensor(found).view(-1, 5) for found in boxes.values()]
+        return pixels.permute(0, 3, 1, 2).contiguous() / 255, truths
+
+    @torch.no_grad()
+    def score(model: nn.Module) -> float:
+        x, truths = pictures("test")
+        return metric([model.eval()(placed_like(model, one)).cpu() for one in x.split(1)], truths)
+
+    def metric(outputs: list[torch.Tensor], truths: list[torch.Tensor]) -> float:
+        return mean_average_precision([each[0] for each in outputs], truths)
+
+    model = YOLOv5n().eval()
+    model.load_state_dict(load_file(data("weights", "yolov5n.safetensors")))
+    x, truths = pictures("train")
+    labelled = partial(list, list(zip(x.split(1), truths, strict=True)))
+    return Published(model, list(x.split(8)), score, "model.24", labelled, metric)
 
 
 class Distiller(nn.Module):
@@ -143,11 +231,14 @@ def imdn() -> Published:
     model = IMDN().eval()
     model.load_state_dict(load_file(data("weights", "imdn-x4.safetensors")))
     settings = densenas.DataSettings(train=[data("train", "DIV2K-small")], patch=32, batch=16)
-    patches = itertools.islice(densenas.SuperResolution(4, settings).batches("all", 0), 512)
+    patches = list(itertools.islice(densenas.SuperResolution(4, settings).batches("all", 0), 512))
     test = ScoringSet(data("test", "Set14"), 4)
-    return Published(
-        model, [small for small, _ in patches], lambda own: test.score(own.eval()).psnr, "model.2"
-    )
+
+    def psnr(outputs: list[torch.Tensor], truths: list[torch.Tensor]) -> float:
+        return -10 * float((torch.cat(outputs) - torch.stack(truths)).square().mean().log10())
+
+    batches, labelled = [small for small, _ in patches], partial(singly, patches[:8])
+    return Published(model, batches, lambda x: test.score(x.eval()).psnr, "model.2", labelled, psnr)
 
 
 NETWORKS: dict[str, Callable[[], Published]] = {
@@ -157,4 +248,7 @@ NETWORKS: dict[str, Callable[[], Published]] = {
     "resnet18": partial(classifier, "resnet18.a1_in1k", "fc"),
     "resnet50": partial(classifier, "resnet50.a1_in1k", "fc"),
     "deit-tiny": partial(classifier, "deit_tiny_patch16_224.fb_in1k", "head"),
+    "minilm": minilm,
+    "mobilenetv3": partial(classifier, "mobilenetv3_small_100.lamb_in1k", "classifier"),
+    "yolov5n": yolov5n,
 }
