@@ -1,0 +1,1 @@
+"""Changes to a float ONNX graph that leave its outputs as they are."""
