@@ -1,7 +1,9 @@
 # The public names. lazy_loader imports each on first use.
+from .accelerating.api import accelerate as accelerate
+from .accelerating.api import export as export
+from .accelerating.result import Acceleration as Acceleration
 from .darts.search import search as search
 from .deploy.inference import for_inference as for_inference
-from .deploy.onnx_file import export as export
 from .errors import DenseNASError as DenseNASError
 from .graph.cost import Cost as Cost
 from .graph.rules.modules import LayerRule as LayerRule

@@ -74,6 +74,16 @@ def export(
     int8: Annotated[
         bool, Option("--int8", help="8 bits, with measured speed and quality.")
     ] = False,
+    max_drop: Annotated[
+        float | None,
+        Option(min=0, metavar="X", help="What --int8 may lose. Default: 0.1 dB, or one point."),
+    ] = None,
+    cpu: Annotated[
+        str | None, Option(metavar="vnni", help="For --int8: the only CPUs that will run the file.")
+    ] = None,
+    runtime: Annotated[
+        str | None, Option(metavar="NAME", help="For --int8: onnx (default) or openvino.")
+    ] = None,
     data: Annotated[
         list[Path] | None, Option(metavar="DIR", help="For --int8. Default: the run's images.")
     ] = None,
@@ -89,7 +99,7 @@ def export(
 
     Example: densenas export --out model.onnx
     """
-    from densenas.deploy.onnx_file import export
+    from densenas.accelerating.api import export
     from densenas.deploy.onnx_graph import require_onnx
     from densenas.runs.from_model import task_of
     from densenas.runs.model_files.model_file import ModelFile, model_name, model_path
@@ -97,8 +107,11 @@ def export(
     refuse_existing(out, overwrite)
     if out.suffix.lower() != ".onnx":
         raise DenseNASError(f"--out must end in .onnx, which {out} does not.")
-    if (data or task) and not int8:
-        raise DenseNASError("--data and --task go with --int8. Add that, or drop them.")
+    given = {"max_drop": max_drop, "cpu": cpu, "runtime": runtime}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if (data or task or options) and not int8:
+        names = "--data, --task, --max-drop, --cpu and --runtime"
+        raise DenseNASError(f"{names} go with --int8. Add that, or drop them.")
     require_onnx()
     file = model_path(model_name(model, run, session))
     found = ModelFile.open(file, space)
@@ -112,13 +125,19 @@ def export(
     example = found.blueprint.cost_example("cpu") if int8 else found.blueprint.example()
     with warnings.catch_warnings(record=True) as caught:
         measured = export(
-            found.network, example, out, half=half, free_batch=free_batch, int8=calibration
+            found.network,
+            example,
+            out,
+            half=half,
+            free_batch=free_batch,
+            int8=calibration,
+            callbacks=[session.progress],
+            **options,
         )
     session.note(*(str(warning.message) for warning in caught if warning.category is UserWarning))
     if measured is None:
         return {"onnx": out}, lambda: say(f"Wrote {out}")
-    document = {"onnx": out, "speed_up": measured.speed_up} | asdict(measured)
-    return document, lambda: summaries.show_quantised(out, measured)
+    return {"onnx": out} | measured.to_dict(), lambda: say(str(measured))
 
 
 @command("space", "task", "preset", "scale")

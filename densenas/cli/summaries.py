@@ -11,7 +11,6 @@ from densenas.cli.terminal import say, show_table
 from densenas.text import counted
 
 if TYPE_CHECKING:
-    from densenas.deploy.int8 import Quantised
     from densenas.models.cards import Card
     from densenas.runs.commands import Summary
     from densenas.runs.results import DerivationResult, Front, NetworkSize
@@ -124,15 +123,6 @@ def show_findings(findings: Findings, folder: Path, against: str) -> None:
         say(f"Front:  {folder / 'front'}")
     say(f"Run:    {folder / 'trials' / str(findings.best)}")
     say(f"Chart:  {folder / findings.charts[-1]}")
-
-
-def show_quantised(out: Path, found: Quantised) -> None:
-    rows = [
-        ("float32", found.float_bytes, found.float_seconds * 1000, *found.float_metrics.values()),
-        ("int8", found.bytes, found.seconds * 1000, *found.metrics.values()),
-    ]
-    show_table(["In ONNX Runtime, on the validation samples", "Bytes", "ms", *found.metrics], rows)
-    say(f"\nWrote {out}: {found.speed_up:.2f} times as fast as float32 on this CPU.")
 
 
 def show_cards(cards: list[Card]) -> None:

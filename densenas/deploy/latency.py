@@ -45,9 +45,12 @@ class Stopwatch:
 
 
 def side_by_side(
-    candidate: Callable[[], object], dense: Callable[[], object], rounds: int = 7
+    candidate: Callable[[], object],
+    dense: Callable[[], object],
+    rounds: int = 7,
+    least: float = SECONDS,
 ) -> Timing:
-    """The median ratio of at least `rounds` pairs, and of more where they are quick."""
+    """The median ratio of at least `rounds` pairs, and of more until `least` seconds."""
 
     def seconds(run: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -56,7 +59,7 @@ def side_by_side(
 
     candidate(), dense()
     pairs: list[tuple[float, float]] = []
-    while len(pairs) < rounds or (len(pairs) < MOST_ROUNDS and sum(map(sum, pairs)) < SECONDS):
+    while len(pairs) < rounds or (len(pairs) < MOST_ROUNDS and sum(map(sum, pairs)) < least):
         pairs.append((seconds(candidate), seconds(dense)))
     dense_seconds = statistics.median(whole for _, whole in pairs)
     return Timing(dense_seconds * statistics.median(a / b for a, b in pairs), dense_seconds)

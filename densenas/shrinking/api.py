@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from densenas.errors import DenseNASError
 from densenas.shrinking.calibration.samples import Data
 from densenas.shrinking.config import Rule
-from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.pipeline import Shrinker, repeatable
 from densenas.shrinking.portable import PortableShrinker
 from densenas.shrinking.result import Derivation
+from densenas.shrinking.search.floor import FloorSettings
+from densenas.shrinking.within_floor import within_floor
 from densenas.training.hyperparameters import TrainSettings
 from densenas.training.progress import Callback
 
@@ -21,7 +24,8 @@ def shrink(
     model: nn.Module,
     data: Data,
     *,
-    budget: str | float,
+    budget: str | float | None = None,
+    max_drop: float | None = None,
     portable: bool = False,
     steps: int = 0,
     seed: int = 0,
@@ -35,6 +39,8 @@ def shrink(
         data: a task, or any iterable of unlabelled batches. A dict is passed by keyword. A tuple
             fills the required arguments of `forward`, and its other items are passed over.
         budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
+        max_drop: in place of a budget, what the cheapest network may lose, in the unit of the
+            task's metric or else of the kind of output: 0.01 is one point of accuracy.
         portable: for a model of transformers, keep to sizes that its config describes, so that
             `save_pretrained` writes what loads without densenas.
         steps: of training afterwards, on the task's loss or else to match the original.
@@ -48,11 +54,17 @@ def shrink(
     >>> small.cost.params <= small.dense_cost.params / 2, small.fidelity.ruined
     (True, False)
     """
-    asked = Rule(budget=str(budget), **rule)
+    if (budget is None) == ((max_drop := FloorSettings(max_drop=max_drop).max_drop) is None):
+        raise DenseNASError('Give either a budget, such as "50%", or a max_drop, such as 0.01.')
+    asked = Rule(budget=None if budget is None else str(budget), **rule)
     steps = TrainSettings(steps=steps).steps  # refused now if bad, and not after the work
     kind = PortableShrinker if portable else Shrinker
     shrinker = kind(model, data, seed, device, callbacks, keep_class=True)
-    return _reported(shrinker.derive(asked.resolved(None)[0], steps), shrinker, [])
+    if max_drop is None:
+        return _reported(shrinker.derive(asked.resolved(None)[0], steps), shrinker, [])
+    with repeatable(seed, shrinker.device):
+        found, notes = within_floor(shrinker, asked.resolved(None, "100%")[0], max_drop, steps)
+    return _reported(found, shrinker, notes)
 
 
 def derive(

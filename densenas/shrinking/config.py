@@ -27,7 +27,7 @@ class Rule(Settings):
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     budget: str | None = None
     cost: Literal["params", "multi-adds", "latency"] = "params"
-    runtime: Literal["torch", "onnx"] = "torch"
+    runtime: Literal["torch", "onnx", "openvino"] = "torch"
     """In which latency is measured."""
     input_size: str | None = None
     """The input at which latency is measured, such as `640x360` for width and height."""

@@ -20,7 +20,7 @@ from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
 from densenas.shrinking.calibration.drawing import DataRow
 from densenas.shrinking.calibration.positions import Quotas, chunk_size
-from densenas.shrinking.calibration.samples import CalibrationSet
+from densenas.shrinking.calibration.samples import CHOOSING_SHARE, CalibrationSet
 from densenas.shrinking.calibration.statistics import LayerSamples, Statistics, measure
 from densenas.shrinking.importance.brain_surgeon import Sensitivity
 from densenas.shrinking.importance.trial_cuts import MOST_TRIALS, correct
@@ -37,8 +37,6 @@ TRIAL_PASSES, FEWEST_TRIAL_SAMPLES, MOST_TRIAL_SAMPLES = 2, 4, 32
 QUICK_SHARE, FEWEST_QUICK_SAMPLES = 0.2, 64
 """A quick repair uses this share of the samples."""
 
-CHOOSING_SHARE, CONFIRMING_SHARE, MOST_HELD_OUT = 1 / 12, 1 / 8, 512
-"""Of the samples. Ranking by the loss needs fewer than estimating the drop does."""
 EVIDENCE_SHARE = 0.25
 """Of the samples that are fitted to, from which the kind and scale of the outputs are taken."""
 
@@ -64,10 +62,7 @@ class Engine:
         self._outputs, self._has_class_labels = outputs, has_class_labels
         self.checker = Checker(original, calibration)
         self.chunk_size = chunk_size(self.network.tape, batch_size(original.inputs))
-        held = [
-            min(x, MOST_HELD_OUT / calibration.count) for x in (CHOOSING_SHARE, CONFIRMING_SHARE)
-        ]
-        fitting, choosing, self._confirming = calibration.parts([1 - sum(held), *held])
+        fitting, choosing, self._confirming = calibration.three_parts()
         self.held_out, self._choosing = choosing + self._confirming, choosing or fitting
         # Repair holds out a chunk in seven, so there must be some.
         most = min(self.chunk_size, 128, math.ceil(calibration.count / 9))
@@ -114,8 +109,10 @@ class Engine:
 
     @cached_property
     def judge(self) -> Judge:
-        """Chooses among candidates."""
-        return self._judge_of(self._choosing)
+        """Chooses among candidates. Their loss is steady, so a few of the samples will do."""
+        return self._judge_of(
+            self._choosing[: math.ceil(CHOOSING_SHARE * len(self.calibration.rows))]
+        )
 
     @cached_property
     def _confirmer(self) -> Judge:

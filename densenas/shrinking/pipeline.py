@@ -1,8 +1,9 @@
 """From a trained network to a smaller one, by a budget, a threshold or a given genotype."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -67,6 +68,8 @@ class Shrinker:
         if device == "auto" and self.device.type == "mps" and precision_of(model) == torch.float64:
             self.device = torch.device("cpu")  # Apple's GPUs have no float64
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
+        self.samples: CalibrationSet | None = None
+        """If they have been drawn already."""
         self._engines: dict[tuple[Any, ...], Engine] = {}
         self._meters: dict[tuple[Engine, Target], Latency] = {}
         self._scales: dict[Engine, float] = {}
@@ -129,17 +132,17 @@ class Shrinker:
         points = (self.near(planner, rule, share, quick=True) for share in shares)
         return iter({point.rule.budget: point for point in points}.values())
 
-    def near(self, planner: Planner, rule: Rule, share: float, *, quick: bool) -> Derivation:
+    def near(self, planner: Planner, rule: Rule, share: float, **options: Any) -> Derivation:
         """The network that is estimated at `share` of the cost. Its budget is what it measured.
 
-        Falling shares go on from each other. A `quick` repair is to compare candidates by.
+        Falling shares go on from each other. `options` are the last three of `_finished`.
         """
         with self._repeatable():
             dense = planner.meter.dense
             choice = planner.near(share * dense) if share < 1 else None
             percent = min(math.ceil(100 * choice.amount / dense), 100) if choice else 100
             rule = rule.but(budget=f"{percent}%")
-            return self._finished(planner.engine, choice, rule, planner.meter, quick=quick)
+            return self._finished(planner.engine, choice, rule, planner.meter, **options)
 
     def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
         with self._repeatable():
@@ -156,7 +159,9 @@ class Shrinker:
         meter: Meter | None = None,
         steps: int = 0,
         quick: bool = False,
+        judged: bool = True,
     ) -> Derivation:
+        """A `quick` repair is to compare candidates by. Unless `judged`, it has no fidelity."""
         plan = choice.plan if choice else engine.dense
         if choice is not None:
             genotype, repairs = choice.genotype, rule.repair and plan != engine.dense
@@ -175,7 +180,9 @@ class Shrinker:
                 model, task, steps, self.seed, self.device, self.callbacks, rule.protect
             )
             imitates = not has_gained or (isinstance(task, Imitation) and task.follows_original)
-        fidelity = replace(engine.fidelity(working_copy(model, self.device)), imitates=imitates)
+        fidelity = None
+        if judged:
+            fidelity = replace(engine.fidelity(working_copy(model, self.device)), imitates=imitates)
         timing = None
         if isinstance(meter, Latency):
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
@@ -203,7 +210,9 @@ class Shrinker:
         key = rule.protect, rule.samples, rule.outputs
         if key not in self._engines:
             working, wiring = working_copy(self.model, self.device), self.wiring
-            calibration = CalibrationSet(working, self.data, rule.samples, self.seed, steps * BATCH)
+            drawing = self.data, rule.samples, self.seed, steps * BATCH
+            calibration = copy.copy(self.samples) or CalibrationSet(working, *drawing)
+            calibration.model = working
             where = calibration.to_record(), self.device, rule.protect
             original = Supernet(wiring, *where) if wiring else Original(self.model, *where)
             calibration.model = original.network.model
@@ -249,24 +258,29 @@ class Shrinker:
         for callback in self.callbacks:
             callback(Progress(stage, step, steps))
 
-    @contextmanager
-    def _repeatable(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for context in (torch.inference_mode(False), torch.no_grad()):
-                stack.enter_context(context)
-            for kind in {"cpu", self.device.type}:
-                stack.enter_context(torch.autocast(kind, enabled=False))
-            stack.enter_context(seeded(self.seed, self.device))
-            try:
-                yield
-            except Exception as error:
-                if not is_out_of_memory(error) or isinstance(error, OutOfMemory):
-                    raise
-                other = ', or device="cpu"' * (self.device.type != "cpu")
-                raise OutOfMemory(
-                    f"Shrinking ran out of memory on {self.device}. Give fewer samples, smaller "
-                    f"inputs{other}."
-                ) from error
+    def _repeatable(self) -> AbstractContextManager[None]:
+        return repeatable(self.seed, self.device)
+
+
+@contextmanager
+def repeatable(seed: int, device: torch.device) -> Iterator[None]:
+    """Whatever modes the caller is in."""
+    with ExitStack() as stack:
+        for context in (torch.inference_mode(False), torch.no_grad()):
+            stack.enter_context(context)
+        for kind in {"cpu", device.type}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(seeded(seed, device))
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error) or isinstance(error, OutOfMemory):
+                raise
+            other = ', or device="cpu"' * (device.type != "cpu")
+            raise OutOfMemory(
+                f"Shrinking ran out of memory on {device}. Give fewer samples, smaller "
+                f"inputs{other}."
+            ) from error
 
 
 def _possible_limit(planner: Planner, rule: Rule) -> float:

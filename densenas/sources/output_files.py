@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from densenas.deploy.onnx_file import export
+from densenas.accelerating.api import export
 from densenas.errors import DenseNASError
 from densenas.files import atomic
 from densenas.shrinking.calibration.samples import CalibrationSet

@@ -42,6 +42,31 @@ def front_chart(
         describe(axes, "Quality at each size", cost_label, metric_label)
 
 
+def speed_chart(
+    out: Path,
+    points: Sequence[tuple[str, float, float, float]],
+    chosen: int,
+    limit: float,
+    labels: tuple[str, str],
+) -> None:
+    """Draws `points`: each a name, a speed, a loss and the end of that loss's interval."""
+    top = 2.5 * limit or 1.0  # One ruined candidate would flatten all the others.
+    with chart(out, 9.5, 4.6) as figure:
+        axes = figure.subplots()
+        axes.axhline(limit, color=MUTED, lw=1, ls=DASHED, label="max_drop", gid="limit")
+        for number, (name, speed, loss, bound) in enumerate(points):
+            colour = BLUE if number == chosen else INK if bound <= limit else MUTED
+            low, high = (min(top, x) for x in (loss, bound))
+            label = f"{number + 1}: {name}" + " (written)" * (number == chosen)
+            label += f", drop {loss:.2g}" * (not loss < top)
+            axes.plot([speed, speed], [low, high], color=colour, lw=1)
+            axes.plot(speed, low, "o" if loss < top else "^", color=colour, ms=7, label=label)
+            note(axes, str(number + 1), (speed, low), (10 if number % 2 else -10, 0), colour)
+        axes.margins(0.06, 0.08)
+        describe(axes, "Each candidate, with the end of its 90% interval", *labels)
+        figure.legend(loc="outside right center")
+
+
 def history_chart(
     out: Path,
     trials: Sequence[TrialPoint],

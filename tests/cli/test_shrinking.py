@@ -135,7 +135,11 @@ def test_int8_is_measured_beside_float(densenas, run):
     made = densenas("export", "--out", "m.onnx", "--int8", "--json").json
     own = json.loads((run / "budget-50pct/retrained/result.json").read_text())["metrics"]["psnr"]
     assert made["float_metrics"]["psnr"] == pytest.approx(own, abs=0.01)
-    assert made["metrics"]["psnr"] > own - 2 and b"QuantizeLinear" in Path("m.onnx").read_bytes()
+    assert made["metrics"]["psnr"] > own - 0.1
+    assert (b"QuantizeLinear" in Path("m.onnx").read_bytes()) == (made["precision"] == "int8")
+    assert made["int8"]["bytes"] > 0 and made["bytes"] == Path("m.onnx").stat().st_size
+    exact = densenas("export", "--out", "e.onnx", "--int8", "--max-drop", "0", "--json").json
+    assert (exact["precision"], exact["max_drop"]) == ("float32", 0)
     assert densenas("export", "--out", "b.onnx", "--data", ".").refused("--int8")
 
 

@@ -1,6 +1,4 @@
 import re
-import time
-import warnings
 from dataclasses import dataclass
 
 import onnxruntime
@@ -84,40 +82,6 @@ def test_a_length_that_cannot_be_free_is_said_and_declared(tmp_path):
         densenas.export(model, x, path)
     assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [1, 4, 3]
     torch.testing.assert_close(outputs(path, input=x), {"output": model(x)})
-
-
-@pytest.fixture
-def clock_of_bytes(monkeypatch):
-    """A run in ONNX Runtime takes a microsecond for each byte of its file, and all else no time."""
-    now, run = [0.0], onnxruntime.InferenceSession.run
-
-    def timed(session, *args):
-        now[0] += 1e-6 * len(session._model_bytes or b"")
-        return run(session, *args)
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", timed)
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-
-
-def test_int8_is_calibrated_on_the_task_and_measured(tmp_path, clock_of_bytes):
-    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3)).eval()
-    data = [100 * torch.randn(4, 3, 8, 8) for _ in range(3)]
-    task, path = densenas.Distillation(model, data, data[:1]), tmp_path / "a.onnx"
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        measured = densenas.export(model, torch.rand(1, 3, 8, 8), path, int8=task)
-    made, expected = outputs(path, input=data[0])["output"], model(data[0]).detach()
-    error = float((made - expected).norm() / expected.norm())
-    assert measured.metrics["error"] == pytest.approx(error, rel=1e-3)
-    assert measured.float_metrics["error"] < 1e-5 < error < 0.2
-    assert measured.bytes == path.stat().st_size < measured.float_bytes / 2
-    assert measured.seconds == pytest.approx(1e-6 * path.stat().st_size)
-    assert measured.speed_up == pytest.approx(measured.float_bytes / path.stat().st_size)
-    assert not re.search(rb"/tmp|\.py", path.read_bytes())
-
-
-def test_int8_says_what_it_needs(tmp_path):
-    with pytest.raises(densenas.DenseNASError, match="int8=task"):
-        densenas.export(nn.Linear(2, 2), torch.rand(1, 2), tmp_path / "a.onnx", int8=True)
 
 
 class Joining(nn.Module):

@@ -3,5 +3,7 @@
 from densenas.deploy.runtimes.base import Runtime
 from densenas.deploy.runtimes.eager import EagerTorch
 from densenas.deploy.runtimes.onnx import OnnxRuntime
+from densenas.deploy.runtimes.openvino import OpenVino
 
-RUNTIMES: dict[str, Runtime] = {runtime.name: runtime for runtime in (EagerTorch(), OnnxRuntime())}
+ONNX_RUNTIMES = {runtime.name: runtime for runtime in (OnnxRuntime(), OpenVino())}
+RUNTIMES: dict[str, Runtime] = {EagerTorch.name: EagerTorch(), **ONNX_RUNTIMES}

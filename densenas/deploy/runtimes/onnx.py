@@ -25,7 +25,9 @@ MOST_VALUES = 2**25
 
 
 class OnnxRuntime(Runtime):
-    name = "onnx"
+    name, title = "onnx", "ONNX Runtime"
+    rounds_outputs = True
+    """Whether its integer convolutions must write integers."""
 
     def version(self) -> str:
         return __import__("onnxruntime").__version__
@@ -33,6 +35,11 @@ class OnnxRuntime(Runtime):
     def prepared(self, graph: bytes, feed: Feed) -> bytes:
         """The graph that would be shipped, of a whole network or of probes."""
         return graph
+
+    def loaded(self, graph: bytes) -> Callable[[Feed], list[np.ndarray]]:
+        """For any size that the graph takes, on the CPU."""
+        runtime = session(graph)
+        return lambda feed: runtime.run(None, {x.name: feed[x.name] for x in runtime.get_inputs()})
 
     def compiled(self, graph: bytes, feed: Feed, target: Target) -> Callable[[], object]:
         runtime = _session(graph, target)

@@ -40,6 +40,10 @@ MOST_RECORDED, RECORDED_TRIES = 128, 4
 """A larger batch reaches rarer layers, and makes each check of a plan slower."""
 
 
+CHOOSING_SHARE, CONFIRMING_SHARE, MOST_HELD_OUT = 1 / 12, 1 / 8, 512
+"""Of the samples. Ranking by the loss needs fewer than estimating the drop does."""
+
+
 class CalibrationSet:
     """Up to `samples` distinct samples of `data`, on the CPU. `model` is in eval mode.
 
@@ -77,6 +81,13 @@ class CalibrationSet:
             if (where := not_finite(row.inputs)) and where.startswith("nan"):
                 raise DenseNASError(f"The data holds a NaN: a sample has {where}.")
         self.layout = MemoryFormat(model, self.few(2))
+        shares = CHOOSING_SHARE, CONFIRMING_SHARE
+        self.held_out: Sequence[float] = [min(x, MOST_HELD_OUT / self.count) for x in shares]
+        """The shares to choose by and to confirm on."""
+
+    def three_parts(self) -> list[list[DataRow]]:
+        """The samples to fit to, to choose by and to confirm on."""
+        return self.parts([1 - sum(self.held_out), *self.held_out])
 
     def split(self, shares: Sequence[float], most: int) -> list[list[Any]]:
         """For each share, batches of at most `most` samples. No sample is in two of them."""

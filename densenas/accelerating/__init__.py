@@ -1,0 +1,1 @@
+"""From a trained network to the fastest ONNX file within a loss of quality."""

@@ -1,0 +1,230 @@
+"""The candidates for one model: float32, int8 alone, and pruned ones. It keeps the best."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from densenas.accelerating.bench import CLEARLY, Bench
+from densenas.accelerating.mixed_precision import PrecisionSearch
+from densenas.accelerating.options import AccelerationOptions
+from densenas.accelerating.result import Acceleration, Candidate
+from densenas.deploy.inference import filled
+from densenas.deploy.latency import sized
+from densenas.deploy.quantising.quantiser import FULL_LEVELS, SAFE_LEVELS, Quantiser, Recipe
+from densenas.deploy.rewrites.editing import graph_bytes, shape
+from densenas.deploy.rewrites.weighted_nodes import weighted_nodes
+from densenas.deploy.runtimes import ONNX_RUNTIMES
+from densenas.deploy.runtimes.base import Target
+from densenas.deploy.runtimes.int8 import in_int8
+from densenas.graph.nested import tensors
+from densenas.shrinking.apply.original import working_copy
+from densenas.shrinking.calibration.drawing import DataRow
+from densenas.shrinking.calibration.samples import CalibrationSet, Data
+from densenas.shrinking.config import Rule
+from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.result import Derivation
+from densenas.shrinking.search.floor import HELD_OUT, Assessment, QualityFloor, search_cuts
+from densenas.tasks.base import BaseTask, batch_size
+from densenas.text import counted
+from densenas.training.progress import Callback, Progress
+
+CALIBRATION_RUNS, QUICK_RUNS = 96, 24
+"""Half of them set the channels' scales, and half the ranges. Twice as many gain little."""
+
+CALIBRATION_VALUES, JUDGING_VALUES = 2**24, 2**28
+"""The activations of one run. Calibration holds them all at once."""
+
+MOST_IN_A_BATCH = 16
+
+CONFIRMATIONS = 3
+"""Each further one lets the confirming samples choose a little."""
+
+INT8_SHARE = 0.5
+"""Of what may be lost, the most that int8 gets where pruning needs some too."""
+
+
+class Accelerator:
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Data,
+        example: Any,
+        options: AccelerationOptions,
+        callbacks: Sequence[Callback] = (),
+        on_best: Callable[[bytes], None] = lambda graph: None,
+    ) -> None:
+        """Without an `example`, it is the task's or else the first sample."""
+        self._model, self._data, self._options = model, data, options
+        self._callbacks, self._on_best = callbacks, on_best
+        original = working_copy(model, torch.device("cpu"))
+        self._samples = CalibrationSet(original, data, options.samples, options.seed)
+        self._samples.held_out = HELD_OUT
+        if example is None:
+            example = data.example() if isinstance(data, BaseTask) else self._samples.few(1)
+        self._example = filled(example)
+        timed = sized(self._example, options.input_size)
+        self.bench = Bench(model, self._example, timed, ONNX_RUNTIMES[options.runtime])
+        fitting, choosing, confirming = self._samples.three_parts()
+        batches = self._batches(fitting[: CALIBRATION_RUNS * MOST_IN_A_BATCH], CALIBRATION_VALUES)
+        self._feeds = list(map(self.bench.feed, batches[:CALIBRATION_RUNS]))
+        held = [self._batches(rows, JUDGING_VALUES) for rows in (choosing or fitting, confirming)]
+        self.floor = QualityFloor(
+            self._samples, held[0], held[1], data, options.max_drop, options.outputs
+        )
+        self._exact = Assessment(0.0, 0.0, None, self.floor.metrics)
+        self.graph: bytes = self.bench.graph
+        self._pruned: Derivation | None = None
+        self.best = Candidate("float32", 1.0, len(self.graph), self._exact, is_confirmed=True)
+        self.candidates, self.notes = [self.best], list[str]()
+        self._int8: Candidate | None = None
+        self._search: PrecisionSearch | None = None
+        on_best(self.graph)
+
+    def result(self, path: Path) -> Acceleration:
+        floor, notes = self.floor, list(self.notes)
+        faster = (x for x in self.candidates[::-1] if x.speed_up > CLEARLY * self.best.speed_up)
+        if doubt := next(filter(None, (floor.doubt(each.loss) for each in faster)), ""):
+            notes.append(f"A faster candidate may be within max_drop too, but {doubt}")
+        setting = path, self.bench.runtime.title, floor.decided_by, floor.max_drop
+        found = self.best, tuple(self.candidates), self._int8, tuple(notes)
+        return Acceleration(
+            *setting, self.bench.seconds, *found, self._pruned.model if self._pruned else None
+        )
+
+    def quantise(self) -> None:
+        """With no pruning. Where that does not pay, a note says why."""
+        bench, floor = self.bench, self.floor
+        if (
+            self._offer("float32, rewritten", graph_bytes(bench.model), self._exact)
+            is not self.best
+        ):
+            self.candidates.pop()
+        if not weighted_nodes(bench.model.graph):
+            self.notes.append("It stays in float: it has no layer with an integer kernel.")
+            return
+        search = PrecisionSearch(self._quantiser(bench.model), bench, floor, self._report)
+
+        def offer(recipe: Recipe) -> Candidate:
+            graph = search.quantiser.written(recipe)
+            return self._offer("int8", graph, search.estimate(recipe), recipe, search.quantiser)
+
+        self._int8 = fastest = offer(search.fastest)
+        recipe, can_pay = search.fastest, fastest.speed_up > CLEARLY * self.best.speed_up
+        for _ in range(CONFIRMATIONS * can_pay):
+            # Aim lower by as much as the confirmation was worse than the estimate.
+            bound = floor.max_drop * min(1, search.estimate(recipe).bound / self._int8.loss.bound)
+            if (safer := search.within(0.9 * bound if self._int8.is_confirmed else bound)) is None:
+                break
+            recipe, self._int8 = safer, offer(safer)
+            if floor.admits(self._int8.loss):
+                break
+        if self.best is self._int8:
+            self._search = search
+        elif floor.admits(self._int8.loss) or not can_pay:
+            speed = f"{self._int8.speed_up / self.best.speed_up:.2f} times as fast"
+            self.notes.append(f"It stays in float: int8{' within max_drop' * can_pay} is {speed}.")
+        else:
+            lost = f"up to {self._int8.loss.bound:.2g}, and max_drop is {floor.max_drop:g}"
+            self.notes.append(f"It stays in float: int8 loses {lost}.")
+
+    def prune(self, rule: Rule, device: str | torch.device) -> None:
+        """After `quantise`. Statistics are measured once, for all candidates."""
+        bench, floor, unpruned = self.bench, self.floor, self.best
+        recipe, lost = self._recipe_for_pruning()
+        shrinker = Shrinker(
+            self._model, self._data, self._options.seed, device, self._callbacks, keep_class=True
+        )
+        shrinker.samples, shrinker.example = self._samples, self._example
+        runtime = in_int8(bench.runtime, recipe) if recipe else bench.runtime
+        target = Target(runtime, torch.device("cpu"), input_size=self._options.input_size)
+        planner = shrinker.planner(rule, shrinker.latency_meter(rule, target))
+
+        def attempt(share: float, quick: bool) -> float:
+            pruned = shrinker.near(planner, rule, share, quick=quick, judged=False)
+            model = bench.exported(pruned.model)
+            quantiser = self._quantiser(model, quick=quick) if recipe else None
+            graph = quantiser.written(recipe) if quantiser and recipe else graph_bytes(model)
+            del model
+            estimate = floor.estimate(bench.as_module(graph))
+            name = "int8" if recipe else "float32"
+            return floor.used(
+                self._offer(name, graph, estimate, recipe, quantiser, pruned).loss, lost
+            )
+
+        search_cuts(attempt)
+        if self.best is unpruned:
+            alone = "int8 alone wins" if recipe else "Pruning does not pay"
+            self.notes.append(f"{alone}: no pruned network was both faster and within max_drop.")
+
+    def _recipe_for_pruning(self) -> tuple[Recipe | None, float]:
+        """None for float. With what it loses alone."""
+        search, self._search = self._search, None  # Its weights would add to pruning's memory.
+        if search is None:
+            return None, 0.0
+        bounds = (share * self.floor.max_drop for share in (INT8_SHARE, 1))
+        recipe = next(filter(None, map(search.within, bounds)))
+        return recipe, search.estimate(recipe).bound
+
+    def _offer(
+        self,
+        name: str,
+        graph: bytes,
+        loss: Assessment,
+        recipe: Recipe | None = None,
+        quantiser: Quantiser | None = None,
+        pruned: Derivation | None = None,
+    ) -> Candidate:
+        """Times it and, if it promises to be the best, confirms and keeps it."""
+        self._report("confirm", 0, 1)
+        candidate = Candidate(name, self.bench.speed_up(graph), len(graph), loss)
+        if recipe and quantiser:
+            kept = tuple(layer for layer in quantiser.layers if layer in recipe.float_nodes)
+            name += f" but for {counted(len(kept), 'layer')}" * bool(kept)
+            candidate = replace(candidate, name=name, precision="int8", float_layers=kept)
+        if pruned:
+            macs = pruned.cost.multi_adds / max(pruned.dense_cost.multi_adds, 1)
+            candidate = replace(candidate, name=f"{macs:.0%} of the MACs, {name}", macs=macs)
+        is_faster = candidate.speed_up > self.best.speed_up * (1 if self._pruned else CLEARLY)
+        if is_faster and self.floor.admits(loss):
+            loss = loss if loss is self._exact else self.floor.confirm(self.bench.as_module(graph))
+            candidate = replace(candidate, loss=loss, is_confirmed=True)
+        self.candidates.append(candidate)
+        if is_faster and self.floor.admits(loss):
+            self.best, self.graph, self._pruned = candidate, graph, pruned
+            self._on_best(graph)
+        self._report("confirm", 1, 1)
+        return candidate
+
+    def _quantiser(self, model: ir.Model, *, quick: bool = False) -> Quantiser:
+        self._report("calibrate", 0, 1)
+        levels = FULL_LEVELS if self._options.cpu else SAFE_LEVELS
+        return Quantiser(model, self._feeds[:QUICK_RUNS] if quick else self._feeds, levels)
+
+    def _batches(self, rows: list[DataRow], most_values: int) -> list[Any]:
+        """Those that the file takes, as large as `most_values` allows."""
+        graph = self.bench.model.graph
+        values = sum(math.prod(shape(node.outputs[0])) for node in graph) or 1
+        size = rows[0].inputs if rows else self._example
+        scale = _values(size) / _values(self._example)
+        most = min(max(int(most_values / (values * scale)), 1), MOST_IN_A_BATCH)
+        for count in (most, batch_size(self._example)):  # The file may have fixed its batch.
+            batches = self._samples.batched(rows, count)
+            if all(map(self.bench.takes, batches)):
+                return batches
+        if fitting := list(filter(self.bench.takes, batches)):
+            return fitting
+        raise self.bench.misfit("the data")
+
+    def _report(self, stage: str, step: int, steps: int) -> None:
+        for callback in self._callbacks:
+            callback(Progress(stage, step, steps))
+
+
+def _values(inputs: Any) -> int:
+    return sum(x.numel() for x in tensors(inputs).values()) or 1

@@ -1,0 +1,100 @@
+"""Runs and times any ONNX graph that has one model's inputs and outputs."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from densenas.deploy.latency import side_by_side
+from densenas.deploy.onnx_graph import flattened, onnx_graph
+from densenas.deploy.rewrites.structure import simplified
+from densenas.deploy.runtimes.base import Target
+from densenas.deploy.runtimes.onnx import Feed, OnnxRuntime
+from densenas.deploy.serialised import weights_folder
+from densenas.errors import DenseNASError
+from densenas.graph.nested import map_tensors, tensors
+from densenas.graph.running import arguments, placed_like
+
+ROUNDS, SECONDS = 3, 0.8
+"""The least that two graphs are timed for."""
+
+CLEARLY = 1.03
+"""A smaller ratio of times may be the clock's noise."""
+
+
+class Bench:
+    def __init__(self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime) -> None:
+        """Models are exported at `example`, and timed at `timed`."""
+        self.runtime, self._example = runtime, example
+        self._flat = flat = flattened(model, example)
+        self.graph = onnx_graph(flat, free_batch=True)
+        """The model in float32, as PyTorch exports it."""
+        if weights_folder(self.graph):
+            raise DenseNASError("This takes models of up to 2 GB in float32. Export it as it is.")
+        self._feed, self._timed = self.feed(example), self.feed(timed)
+        self.model = simplified(self.graph, self._feed)
+        """The same, rewritten to do less work."""
+        with torch.no_grad():
+            self._output = flat.structured(*map(Tensor.clone, flat.inputs.values()))
+        if not self.takes(timed):
+            raise self.misfit("input_size")
+        self._float = self._runner(self.graph)
+        self.seconds = side_by_side(self._float, self._float, ROUNDS, SECONDS).dense_seconds
+
+    def exported(self, pruned: nn.Module) -> ir.Model:
+        graph = onnx_graph(flattened(pruned, self._example), free_batch=True, like=self.graph)
+        return simplified(graph, self._feed)
+
+    def feed(self, inputs: Any) -> Feed:
+        flat = self._flat
+        return self._named(*arguments(flat.model, placed_like(flat, inputs)))
+
+    def takes(self, inputs: Any) -> bool:
+        """Whether the sizes that the graph fixes are those of `inputs`."""
+        feed = self.feed(inputs)
+        return all(
+            len(sizes := x.shape or ()) == feed[str(x.name)].ndim
+            and all(
+                a == b
+                for a, b in zip(sizes, feed[str(x.name)].shape, strict=True)
+                if type(a) is int
+            )
+            for x in self.model.graph.inputs
+        )
+
+    def misfit(self, what: str) -> DenseNASError:
+        shapes = ", ".join(f"{x.name} {x.shape}" for x in self.model.graph.inputs)
+        return DenseNASError(f"The ONNX file takes only {shapes}, which {what} does not fit.")
+
+    def as_module(self, graph: bytes) -> nn.Module:
+        """Takes the model's arguments and gives outputs of its types, but runs `graph`."""
+        run = self.runtime.loaded(graph)
+
+        @wraps(self._flat.model.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            outputs = map(torch.from_numpy, run(self._named(args, kwargs)))
+            made = dict(zip(map(id, tensors(self._output).values()), outputs, strict=True))
+            return map_tensors(lambda old: made[id(old)], self._output)
+
+        module = nn.Module()
+        module.register_buffer("place", torch.zeros(()))  # Inputs are placed like its tensors.
+        module.forward = forward
+        return module.eval()
+
+    def speed_up(self, graph: bytes, over: bytes | None = None) -> float:
+        """Over float32, unless another graph is given."""
+        other = self._float if over is None else self._runner(over)
+        return side_by_side(self._runner(graph), other, ROUNDS, SECONDS).speed_up
+
+    def _runner(self, graph: bytes) -> Callable[[], object]:
+        return self.runtime.compiled(graph, self._timed, Target(self.runtime, torch.device("cpu")))
+
+    def _named(self, args: Any, kwargs: dict[str, Any]) -> Feed:
+        named = self._flat.named_inputs(args, kwargs)
+        if missing := [name for name in self._flat.inputs if name not in named]:
+            raise DenseNASError(f"The data gives the model no {missing[0]}, as the example does.")
+        return {name: np.asarray(x.numpy(force=True), order="C") for name, x in named.items()}

@@ -1,0 +1,122 @@
+"""Which nodes of a graph run in 8 bits, and in which form: by the stopwatch and by the outputs."""
+
+import bisect
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any
+
+from densenas.accelerating.bench import CLEARLY, Bench
+from densenas.deploy.quantising.integer_nodes import is_stem
+from densenas.deploy.quantising.operators import ACTIVATING, MOVING
+from densenas.deploy.quantising.quantiser import Quantiser, Recipe
+from densenas.shrinking.search.floor import Assessment, QualityFloor
+
+SENSITIVITY_SECONDS = 25
+"""After this, nodes that have not been told apart are kept in float or rounded together."""
+
+NEGLIGIBLE = 0.015
+"""A run of nodes that causes less than this share of the loss is not divided further."""
+
+
+class PrecisionSearch:
+    def __init__(
+        self,
+        quantiser: Quantiser,
+        bench: Bench,
+        floor: QualityFloor,
+        report: Callable[[str, int, int], None],
+    ) -> None:
+        self.quantiser, self._bench, self._floor, self._report = quantiser, bench, floor, report
+        self.estimate = cache(self._estimate)
+
+    @cached_property
+    def fastest(self) -> Recipe:
+        """Whatever it loses. Of two forms that are as fast, the closer to the original."""
+        best = Recipe(round_outputs=self._bench.runtime.rounds_outputs)
+        graph, changes = self.quantiser.written(best), list(self._changes())
+        for step, change in enumerate(changes):
+            self._report("time", step, len(changes))
+            change["float_nodes"] = best.float_nodes.union(change.get("float_nodes", ()))
+            other = self.quantiser.written(recipe := replace(best, **change))
+            ratio = self._bench.speed_up(other, over=graph)
+            if ratio > CLEARLY or (CLEARLY * ratio > 1 and self._loss(other) < self._loss(graph)):
+                best, graph = recipe, other
+        self._report("time", 1, 1)
+        return best
+
+    def within(self, bound: float) -> Recipe | None:
+        """The fastest recipe found that is estimated to lose at most `bound`."""
+        if self.estimate(self.fastest).bound <= bound:
+            return self.fastest
+        # Single nodes in float cost conversions. A whole start in float costs only one.
+        start = [[name] for name in self.quantiser.layers]
+        found = [r for order in (self._by_harm, start) if (r := self._shortest(order, bound))]
+        return max(
+            found, key=lambda r: self._bench.speed_up(self.quantiser.written(r)), default=None
+        )
+
+    def _changes(self) -> Iterator[dict[str, Any]]:
+        layers, nodes = self.quantiser.layers, self.quantiser.nodes
+        convolutions = [name for name, layer in layers.items() if layer.is_convolution]
+        if len(layers) - len(convolutions) > 1 or not convolutions:
+            yield {"dynamic": True}
+        if any(
+            nodes[name].op_type in ACTIVATING for name in self.quantiser.integer_nodes(Recipe())
+        ):
+            yield {"float_activations": True}
+        if any(is_stem(layers[name]) for name in convolutions):
+            yield {"space_to_depth": True}
+        # The first layers have few channels, which suits integer kernels least.
+        for count in (1, 2)[: len(convolutions) - 1 if convolutions else 0]:
+            yield {"float_nodes": convolutions[:count]}
+        # The last ones would round what is converted to float at once.
+        if 0 < len(last := self.quantiser.last_convolutions()) < len(convolutions):
+            yield {"float_nodes": last}
+
+    def _shortest(self, order: list[list[str]], bound: float) -> Recipe | None:
+        """With as few of `order` in float as will do."""
+
+        def recipe(count: int) -> Recipe:
+            kept = self.fastest.float_nodes.union(*order[:count])
+            return replace(self.fastest, float_nodes=kept)
+
+        def will_do(count: int) -> bool:
+            return self.estimate(recipe(count)).bound <= bound
+
+        count = bisect.bisect(range(len(order)), False, 1, key=will_do)
+        return recipe(count) if count < len(order) else None
+
+    @cached_property
+    def _by_harm(self) -> list[list[str]]:
+        """Runs of nodes, by the loss that they cause alone over the time that they save.
+
+        The run that loses most is halved again and again, so few trials find the few that matter.
+        """
+        quantiser, deadline = self.quantiser, time.monotonic() + SENSITIVITY_SECONDS
+        names = quantiser.integer_nodes(self.fastest)
+        names = [name for name in names if quantiser.nodes[name].op_type not in MOVING | ACTIVATING]
+
+        def loss(run: tuple[str, ...]) -> float:
+            return self._loss(quantiser.written(self.fastest, only=run))
+
+        losses = {tuple(names): loss(tuple(names))}
+        while (left := deadline - time.monotonic()) > 0:
+            self._report("sensitivity", int(SENSITIVITY_SECONDS - left), SENSITIVITY_SECONDS)
+            worst = max((run for run in losses if len(run) > 1), key=losses.__getitem__, default=())
+            if not worst or losses[worst] < NEGLIGIBLE * sum(losses.values()):
+                break
+            del losses[worst]
+            middle = len(worst) // 2
+            losses |= {run: loss(run) for run in (worst[:middle], worst[middle:])}
+        self._report("sensitivity", 1, 1)
+        harm = {run: lost / (1 + sum(map(quantiser.gain, run))) for run, lost in losses.items()}
+        return [list(run) for run in sorted(harm, key=harm.__getitem__, reverse=True)]
+
+    def _estimate(self, recipe: Recipe) -> Assessment:
+        self._report("judge", 0, 1)
+        return self._floor.estimate(self._bench.as_module(self.quantiser.written(recipe)))
+
+    def _loss(self, graph: bytes) -> float:
+        return self._floor.loss(self._bench.as_module(graph))

@@ -1,0 +1,188 @@
+"""The quality that a result must keep, and the search for the deepest cut that keeps it."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import nn
+
+from densenas.graph.running import call
+from densenas.quality.fidelity import Fidelity
+from densenas.quality.judge import Judge
+from densenas.settings import Settings
+from densenas.shrinking.calibration.samples import CalibrationSet
+from densenas.tasks.base import BaseTask, batch_size, validate
+from densenas.tasks.distillation import Distillation
+
+HELD_OUT = 0.2, 0.35
+"""The shares of the samples to choose by and to confirm on. The second narrows the interval."""
+
+RANKING_SAMPLES = 12
+"""Enough to tell which of two changes does more harm."""
+
+QUICK_TRIALS, FULL_TRIALS = 3, 3
+FIRST_CUT, FINEST_CUT, DEEPEST_CUT = 0.25, 0.04, 3.0
+"""A cut is −log of the share of the cost that stays."""
+
+GROWTH, QUICK_EXCESS = 2.2, 1.25
+"""The loss grows with about this power of the cut, and is about so many times too high after a
+quick reconstruction."""
+
+
+class FloorSettings(Settings):
+    max_drop: Annotated[float, Field(ge=0)] | None = None
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What a candidate loses, in the unit of `max_drop`."""
+
+    drop: float
+    bound: float
+    """The end of the drop's interval, which is what must stay within `max_drop`."""
+    fidelity: Fidelity | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The task's, on its validation samples."""
+
+
+class QualityFloor:
+    """Candidates are chosen on some samples, and confirmed on others that chose nothing.
+
+    A task's validation set is seldom large enough to resolve a point. So where its metric is in
+    the unit of the output's measure, that measure chooses, and both must confirm. Any other metric
+    chooses on half of the validation batches, and confirms on the rest.
+    """
+
+    def __init__(
+        self,
+        samples: CalibrationSet,
+        choosing: list[Any],
+        confirming: list[Any],
+        data: object,
+        max_drop: float | None,
+        outputs: str | None,
+    ) -> None:
+        self._samples, self._confirming, self._original = samples, confirming, samples.model
+        self._chooser = Judge(self._runner(self._original), choosing, outputs, self._original)
+        self.measure = self._chooser.measure
+        self.max_drop = self.measure.default_max_drop if max_drop is None else max_drop
+        self.task = data if isinstance(data, BaseTask) else None
+        self.metrics = validate(self._original, self.task) if self.task else {}
+        """The original's."""
+        self._halves: list[tuple[BaseTask, float]] = []
+        self._task_confirms = False
+        if self.task and not isinstance(self.task, Distillation):
+            self._task_confirms = self._shares_unit(self.task)
+            if not self._task_confirms and max_drop is not None:
+                halves = _halves(self.task)
+                self._halves = [(x, x.merit(validate(self._original, x))) for x in halves]
+        sizes = list(itertools.accumulate(map(batch_size, choosing)))
+        self._ranking = 1 + sum(size < RANKING_SAMPLES for size in sizes)
+        self._narrowing = math.sqrt(sizes[-1] / sum(map(batch_size, confirming or choosing)))
+
+    @property
+    def decided_by(self) -> str:
+        return self.task.metric if self.task and self._halves else self.measure.name
+
+    def loss(self, network: nn.Module) -> float:
+        """Quick, and only to rank by."""
+        return self._chooser.loss(self._runner(network), self._ranking)
+
+    def estimate(self, network: nn.Module) -> Assessment:
+        """Its bound is what `confirm` is expected to give."""
+        found = self._chooser(self._runner(network))
+        if self._halves:
+            return Assessment(drop := self._task_drop(network, 0), drop, found)
+        return Assessment(
+            found.drop, found.drop + (found.high - found.drop) * self._narrowing, found
+        )
+
+    def confirm(self, network: nn.Module) -> Assessment:
+        found = self._confirmer(self._runner(network))
+        found = found if self._confirming else replace(found, samples=0)
+        metrics = validate(network, self.task) if self.task else {}
+        if self._halves:
+            return Assessment(drop := self._task_drop(network, 1), drop, found, metrics)
+        if self.task and self._task_confirms:
+            drop = self.task.merit(self.metrics) - self.task.merit(metrics)
+            return Assessment(drop, max(drop, found.high), found, metrics)
+        return Assessment(found.drop, found.high, found, metrics)
+
+    def admits(self, assessment: Assessment) -> bool:
+        return assessment.bound <= self.max_drop
+
+    def used(self, assessment: Assessment, before: float = 0.0) -> float:
+        """The share that it takes of what may be lost, if `before` is lost already."""
+        share = (assessment.bound - before) / max(self.max_drop - before, 1e-12)
+        return share if math.isfinite(share) else math.inf
+
+    def doubt(self, assessment: Assessment) -> str:
+        """What to say of a candidate that may be within the floor, but cannot be shown to be."""
+        found = assessment.fidelity
+        if self._halves or not found or not assessment.drop < self.max_drop < assessment.bound:
+            return ""
+        needed = found.samples_needed(self.max_drop) / HELD_OUT[1]
+        count = math.ceil(max(needed, 1.2 * self._samples.count))
+        return f"{self._samples.count:,} samples are too few to tell. About {count:,} would do."
+
+    @cached_property
+    def _confirmer(self) -> Judge:
+        if not self._confirming:
+            return self._chooser
+        return Judge(self._runner(self._original), self._confirming, self.measure)
+
+    def _runner(self, network: nn.Module) -> Callable[[Any], Any]:
+        return lambda batch: call(network, self._samples.placed(batch, network))
+
+    def _shares_unit(self, task: BaseTask) -> bool:
+        if self.measure.name == "upscaling":
+            return "psnr" in task.metric.lower()
+        is_share = task.higher_is_better and 0 <= self.metrics[task.metric] <= 1
+        return is_share and self.measure.name in ("classes", "tags", "detections")
+
+    def _task_drop(self, network: nn.Module, half: int) -> float:
+        task, original = self._halves[half]
+        return original - task.merit(validate(network, task))
+
+
+def search_cuts(attempt: Callable[[float, bool], float]) -> None:
+    """Closes in on the smallest share of the cost that is within the floor.
+
+    `attempt(share, quick)` makes a candidate, keeps it if it is the best so far, and returns the
+    part of the allowed loss that it used. Quick attempts find the region, and full ones the result.
+    """
+    cut, power, within = FIRST_CUT, GROWTH, 0.0
+    for quick, trials in ((True, QUICK_TRIALS), (False, FULL_TRIALS)):
+        last, beyond = None, math.inf
+        for _ in range(trials):
+            used = min(max(attempt(math.exp(-cut), quick), 0.02), 1e3)
+            if last and abs(run := math.log(cut / last[0])) > 0.15:
+                power = min(max(math.log(used / last[1]) / run, 1.3), 4)
+            if not quick:
+                within, beyond = (cut, beyond) if used <= 1 else (within, cut)
+            last, aim = (cut, used), 0.9 * QUICK_EXCESS**quick
+            cut = min(cut * min(max((aim / used) ** (1 / power), 0.3), 2.5), DEEPEST_CUT)
+            cut = cut if cut < beyond else (within + beyond) / 2
+            if cut < within + FINEST_CUT:
+                return
+            if quick and (0.65 < used / aim < 1.5 or cut == last[0]):
+                break
+
+
+def _halves(task: BaseTask) -> list[BaseTask]:
+    """Copies that validate on every other batch, or the task twice if it has no two batches."""
+    if len(list(itertools.islice(task.validation_batches(), 2))) < 2:
+        return [task, task]
+
+    def every_other(first: int) -> Iterator[Any]:
+        return itertools.islice(task.validation_batches(), first, None, 2)
+
+    halves = [copy.copy(task), copy.copy(task)]
+    for first, half in enumerate(halves):
+        half.validation_batches = partial(every_other, first)  # type: ignore[method-assign]
+    return halves
