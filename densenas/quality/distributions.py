@@ -80,14 +80,17 @@ class SoftmaxMeasure(Measure[Distribution]):
             rows = torch.cat([torch.zeros_like(rows), rows], 2)
         if allowed is not None:
             rows = rows.masked_fill(~allowed[:, None], LOWEST_LOGIT)
-        return rows.clamp_min(LOWEST_LOGIT)
+        return rows.clamp_min(LOWEST_LOGIT) if rows.amin() < LOWEST_LOGIT else rows
 
     def among(self, logits: Tensor, classes: Tensor | None) -> Tensor:
         """The logits of `classes`, and one that has the probability of all the others."""
         if classes is None:
             return logits
-        others = (logits / self.temperature).scatter_(2, classes.long(), LOWEST_LOGIT)
-        rest = self.temperature * others.logsumexp(2, keepdim=True)
+        others = (  # a sample at a time, since each step copies a whole vocabulary
+            (x / self.temperature).scatter_(1, kept.long(), LOWEST_LOGIT).logsumexp(1, keepdim=True)
+            for x, kept in zip(logits, classes, strict=True)
+        )
+        rest = self.temperature * torch.stack([*others])
         return torch.cat([logits.gather(2, classes.long()), rest], dim=2)
 
     def ours(self, outputs: Outputs, reference: Distribution) -> Tensor:

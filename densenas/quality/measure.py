@@ -60,6 +60,11 @@ class Measure(ABC, Generic[Reference]):
         parts = [x.square().flatten(1).sum(1) for x in self.residuals(outputs, reference)]
         return torch.stack(parts).sum(0)
 
+    def noise(self, outputs: Outputs, original: Observation) -> Tensor:
+        """The residuals, in a random direction. `outputs` are the original's, with gradients."""
+        found = self.residuals(outputs, self.reference(original, compact=False))
+        return torch.stack([(x * torch.randn_like(x)).sum() for x in found]).sum()
+
     @abstractmethod
     def statistics(self, outputs: Outputs, reference: Reference) -> Tensor:
         """(samples, k), from whose mean over the samples the drop follows."""

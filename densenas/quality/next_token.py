@@ -13,7 +13,7 @@ from torch import Tensor
 
 from densenas.graph.nested import TreePath
 from densenas.quality.distributions import Distribution, SoftmaxMeasure
-from densenas.quality.measure import Observation
+from densenas.quality.measure import Observation, Positions
 from densenas.quality.outputs import Outputs, real_tokens
 
 PREDICTIVE = 0.8
@@ -47,7 +47,20 @@ class NextToken(SoftmaxMeasure):
 
     def _surprise(self, outputs: Outputs, reference: Distribution, following: Tensor) -> Tensor:
         logits = self.logits(outputs[self.path], reference.positions, None)
-        return logits.logsumexp(2) - logits.gather(2, following.clamp_min(0)[..., None])[..., 0]
+        totals = torch.stack([x.logsumexp(1) for x in logits])
+        return totals - logits.gather(2, following.clamp_min(0)[..., None])[..., 0]
+
+    def noise(self, outputs: Outputs, original: Observation) -> Tensor:
+        """As the default, but with one copy of the logits and not eight."""
+        positions = Positions.of(x := outputs[self.path], self.axis, original.inputs)
+        logits = self.logits(x, positions, None)
+        gradient = torch.randn_like(logits)
+        for noise, row, weights in zip(gradient, logits.detach(), positions.weights, strict=True):
+            noise *= (chances := row.softmax(1)).sqrt()
+            noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1).mul_(
+                weights[:, None].sqrt()
+            )
+        return logits.flatten() @ gradient.flatten()
 
     def statistics(self, outputs: Outputs, reference: Distribution) -> Tensor:
         """The tokens, the sum of their further surprise, and the share of unchanged answers."""

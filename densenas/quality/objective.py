@@ -50,12 +50,7 @@ class Objective:
         """A number whose gradient has the curvature of `loss`, summed over the samples, as its
         second moment. `output` is the original's. Each call draws new noise."""
         seen = self._observed(outputs := results_of(output), inputs)
-        found = [
-            x
-            for measure in self.measures
-            for x in measure.residuals(outputs, measure.reference(seen, False))
-        ]
-        return torch.stack([(x * torch.randn_like(x)).sum() for x in found]).sum()
+        return torch.stack([measure.noise(outputs, seen) for measure in self.measures]).sum()
 
     def fits(self, outputs: Outputs, shapes: dict[Any, torch.Size]) -> bool:
         """Whether `outputs` has each judged tensor, in the original's shape."""

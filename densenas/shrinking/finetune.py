@@ -125,7 +125,9 @@ class Imitation(BaseTask):
     metric, higher_is_better, shuffles = "loss", False, True
 
     def __init__(self, engine: Engine, teacher: nn.Module | None = None) -> None:
-        self._engine, self._size = engine, min(BATCH, 2 * engine.chunk_size)
+        # The loss of a language model copies its logits, which are most of its activations.
+        chunks = 0.25 if engine.measure.name == "next-token" else 2
+        self._engine, self._size = engine, min(BATCH, math.ceil(chunks * engine.chunk_size))
         self._teacher = engine.runner(teacher or engine.network.model)
         self._judge = engine.judge
         if teacher is not None and engine.judge.loss(self._teacher) > 1e-8:
