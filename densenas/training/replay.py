@@ -50,7 +50,7 @@ class Replay:
                 return self._step(batch)
             for slot, new in zip(self._slots, tensors(batch).values(), strict=True):
                 slot.copy_(new)
-            self._graph.recording()
+            self._graph.replay()
         return self._result
 
     def _rehearse(self, batch: Batch) -> Any:
