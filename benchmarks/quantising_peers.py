@@ -77,7 +77,7 @@ def nncf_accuracy_aware(
         return score, [[output] for output in outputs]
 
     data = nncf.Dataset(feeds[:SAMPLES]), nncf.Dataset(labelled, lambda item: item[0])
-    return nncf.quantize_with_accuracy_control(model, *data, validate, max_drop, **options)
+    return nncf.quantize_with_accuracy_control(model, *data, validate, max_drop=max_drop, **options)
 
 
 def _nncf(attends: bool) -> tuple[Any, dict[str, Any]]:
