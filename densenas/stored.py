@@ -8,7 +8,7 @@ from typing import Any
 from densenas.errors import DenseNASError, ForeignFile
 from densenas.files import write_text
 
-FORMAT = 2
+FORMAT = 3
 ALL_MOVES_IN_FORMAT_2 = ("connection", "width", "heads", "branch", "rank")
 
 

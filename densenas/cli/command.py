@@ -49,7 +49,7 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "cost": ("derive.cost", str, "NAME", "What the budget counts: params, macs or latency."),
     "runtime": ("derive.runtime", str, "NAME", "Where latency is measured: torch or onnx."),
     "input_size": ("derive.input_size", str, "WxH", "The input at which latency is measured."),
-    "moves": ("derive.moves", str, "A,B", "What to prune: connection, width, heads, branch, rank."),
+    "moves": ("derive.moves", str, "A,B", "Of connection, width, heads, branch, rank, tokens."),
     "protect": ("derive.protect", list[str], "NAME", "A module to leave as it is. Repeatable."),
     "samples": ("derive.samples", int, "N", "The most calibration samples. Default: 512."),
     "outputs": ("derive.outputs", str, "KIND", "classes, embeddings... Default: recognised."),

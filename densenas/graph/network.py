@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from densenas.graph import other_paths, surroundings
 from densenas.graph.channels import PINNED, Channels, Labels
+from densenas.graph.encoder import find_encoder
 from densenas.graph.layer import PLAIN_LAYERS, Layer, Source
 from densenas.graph.rules import follow
 from densenas.graph.rules.layers import operands
@@ -83,6 +84,7 @@ class Network:
         for layer in layers:
             self._connect(layer, feeds[0], junctions)
         self.dependency_groups = self._dependency_groups()
+        self.encoder = find_encoder(model, inputs, layers) if junctions is None else None
         self.weight_names = {id(weight): name for name, weight in model.named_parameters()}
         self.normalised = {
             op.place: (dim, units)

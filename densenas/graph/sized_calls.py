@@ -72,11 +72,11 @@ class Resize(Settings):
         return func(x, [old if new is None else new for old, new in zip(given, sizes, strict=True)])
 
 
-class ResizedMethod:
-    """Stands in for a method of one module, and runs it with some of its calls resized."""
+class WrappedMethod:
+    """Stands in for a method of one module. Unlike a closure, it is copied and pickled with it."""
 
-    def __init__(self, module: nn.Module, name: str, resizes: Sequence[Resize]) -> None:
-        self.module, self.__name__, self.resizes = module, name, list(resizes)
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.__name__ = module, name
 
     @property
     def __wrapped__(self) -> Any:
@@ -90,6 +90,14 @@ class ResizedMethod:
     def __code__(self) -> Any:
         """`torch.export` asks a forward for its code."""
         return self.__wrapped__.__code__
+
+
+class ResizedMethod(WrappedMethod):
+    """Runs the method with some of its calls resized."""
+
+    def __init__(self, module: nn.Module, name: str, resizes: Sequence[Resize]) -> None:
+        super().__init__(module, name)
+        self.resizes = list(resizes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _Resizing(self.resizes):

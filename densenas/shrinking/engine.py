@@ -64,6 +64,7 @@ class Engine:
         self.chunk_size = chunk_size(self.network.tape, batch_size(original.inputs))
         fitting, choosing, self._confirming = calibration.three_parts()
         self.held_out, self._choosing = choosing + self._confirming, choosing or fitting
+        self._fitting, self._trials, self._unit_loss = fitting, dict[Any, float](), 1.0
         # Repair holds out a chunk in seven, so there must be some.
         most = min(self.chunk_size, 128, math.ceil(calibration.count / 9))
         self.fitted = calibration.batched(fitting, most)
@@ -88,9 +89,22 @@ class Engine:
 
     def loss(self, plan: Plan, fits: Fits, judge: Judge | None = None) -> float:
         """On the samples that are held out to choose by."""
-        return (judge or self.judge).loss(
-            lambda batch: Masked(plan, fits).run(self.calibration.placed(batch))
-        )
+        judge, original = judge or self.judge, self.original
+        if all(move.changes_weights for form in plan.forms.values() for move in form):
+            return judge.loss(lambda batch: Masked(plan, fits).run(self.calibration.placed(batch)))
+        built = original.built(plan, original.genotype(plan), fits, working=True)
+        return judge.loss(self.runner(built))
+
+    def trial_loss(self, plan: Plan) -> float:
+        """Of a plan that changes no weight, in the unit of the `sensitivities`."""
+        if (key := tuple(plan.forms.items())) not in self._trials:
+            self._trials[key] = self.loss(plan, {}, self._trial_judge) / self._unit_loss
+        return self._trials[key]
+
+    @cached_property
+    def _trial_judge(self) -> Judge:
+        count = math.ceil(MOST_TRIAL_SAMPLES / self._choosing[0].size)
+        return self._judge_of((self._choosing + self._fitting)[:count])
 
     def fidelity(self, model: nn.Module) -> Fidelity:
         """On the samples that neither fitted nor chose anything."""
@@ -133,7 +147,8 @@ class Engine:
         count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)
         rows = self._choosing[: math.ceil(count / self._choosing[0].size)]
         loss_of = partial(self.loss, self.dense, judge=self._judge_of(rows))
-        correct(found, loss_of, sum(row.size for row in rows), partial(self.report, "probe"))
+        progress = partial(self.report, "probe")
+        self._unit_loss = correct(found, loss_of, sum(row.size for row in rows), progress)
         return found
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -41,6 +41,10 @@ class Change(Settings):
     moves: dict[str, dict[str, Any]] = Field(default={})
     """Those that build their module themselves, by name, each with its settings."""
     calls: list[Resize] = Field(default=[])
+    merged: Annotated[int, Field(ge=1, le=50)] | Literal[100] | None = None
+    """The percentage of tokens that go after the sum fed by this output layer of an attention."""
+    prefix: NonNegativeInt = 0
+    """So many first tokens, such as a class token, are left out of that."""
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)

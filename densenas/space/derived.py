@@ -16,7 +16,13 @@ from densenas.space.genotype import Genotype, State, States
 from densenas.space.host_libraries import adapt_to_library
 from densenas.space.junction import Junction, Layer
 from densenas.space.origin import mark_origin, notes, origin_of
-from densenas.space.surgery import narrow, narrowed_supernet, replace_layers, resize_calls
+from densenas.space.surgery import (
+    merge_tokens,
+    narrow,
+    narrowed_supernet,
+    replace_layers,
+    resize_calls,
+)
 from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
 
@@ -57,6 +63,7 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         narrow(network, changes)
         replace_layers(network, changes, fill=fill)
         resize_calls(network, changes)
+        merge_tokens(network, changes)
         adapt_to_library(network, model, changes)
     mark_origin(network, origin_of(model))
     return mark(network, genotype)

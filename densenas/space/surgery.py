@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from densenas.graph.attributes import is_size
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.sized_calls import Resize, ResizedMethod
+from densenas.graph.token_merging import MergingForward
 from densenas.space.aliasing import mutates_input
 from densenas.space.baking import bake, computes_weights
 from densenas.space.changes import Change, indices, spans
@@ -80,6 +81,16 @@ def resize_calls(model: nn.Module, changes: Changes) -> None:
             if not callable(getattr(type(module), name, None)):
                 raise _misfit(path, f"has no method '{name}'")
             vars(module)[name] = ResizedMethod(module, name, resizes)
+
+
+def merge_tokens(model: nn.Module, changes: Changes) -> None:
+    percents = {path: change.merged for path, change in changes.items() if change.merged}
+    for path in percents:
+        if not isinstance(_module(model, path), nn.Linear):
+            raise _misfit(path, "is no linear layer")
+    if percents:
+        prefix = max(changes[path].prefix for path in percents)
+        vars(model)["forward"] = MergingForward(model, percents, prefix)
 
 
 def narrowed_supernet(supernet: nn.Module, changes: Changes) -> fx.GraphModule:

@@ -48,7 +48,7 @@ def test_it_reads_the_same_however_it_is_saved(tmp_path, content):
         (TEXT.replace("0.25", "25"), "line 10: a share is a number"),
         (TEXT.replace('"shares"', '"share"'), "line 8: unknown key 'share'"),
         (TEXT[:90], "truncated"),
-        (TEXT.replace('"format": 2', '"format": 99'), "newer than this densenas"),
+        (TEXT.replace('"format": 3', '"format": 99'), "newer than this densenas"),
         ('{"normal": []}', "another program made it"),
         (TEXT.encode("cp1252"), "not UTF-8"),
     ],

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
 from densenas.graph.cost import count
 from densenas.graph.layer import PLAIN_LAYERS
@@ -17,6 +18,7 @@ from densenas.graph.network import Network
 from densenas.graph.paths import Paths, ancestors, path_matcher
 from densenas.graph.running import call, placed_like
 from densenas.graph.tape import Op, record
+from densenas.graph.token_merging import merges_tokens, unmerged
 from densenas.shrinking.apply.call_sizes import resizes_for
 from densenas.shrinking.apply.changes import changes_of
 from densenas.shrinking.apply.masks import Fits, with_fits
@@ -49,6 +51,8 @@ class Original:
 
     def __init__(self, model: nn.Module, inputs: Any, device: torch.device, protect: Paths) -> None:
         """`inputs` are a sample or two, as the working copy takes them."""
+        if merges_tokens(model):  # Any cut would reorder its tokens, and repair pairs them up.
+            raise DenseNASError("This model merges tokens. Shrink its original to a lower budget.")
         protected = path_matcher(model, protect, empty=False)
         self.inputs = inputs
         self.start, self.base = copied(model).eval(), genotype_of(model)
@@ -77,9 +81,12 @@ class Original:
     def genotype(self, plan: Plan) -> Genotype:
         changes = changes_of(plan)
         narrowed = extract(self.network.model, Genotype({}, changes=changes), fill=False)
-        for path, calls in resizes_for(plan, narrowed, self.inputs).items():
+        with unmerged(narrowed):
+            resizes = resizes_for(plan, narrowed, self.inputs)
+        for path, calls in resizes.items():
             changes[path] = changes.get(path, Change()).but(calls=calls)
-        resize_calls(narrowed, changes)  # refuses what cannot be wrapped
+        with unmerged(narrowed):
+            resize_calls(narrowed, changes)  # refuses what cannot be wrapped
         return Genotype({}, changes=changes, base=self.base)
 
     def built(self, plan: Plan, genotype: Genotype, fits: Fits, working: bool = False) -> nn.Module:

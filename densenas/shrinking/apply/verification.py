@@ -19,6 +19,7 @@ from densenas.graph.running import (
     seeded,
 )
 from densenas.graph.tape import buffers_restored, results_of
+from densenas.graph.token_merging import unmerged
 from densenas.graph.trials import guarded
 from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
@@ -63,7 +64,8 @@ class Checker:
         with guarded():
             genotype, fits = self.original.genotype(plan), unrepaired(plan)
             network = self.original.built(plan, genotype, fits, working=True)
-            _check(network, plan, fits, self._trials)
+            with unmerged(network):  # a rounding could change which tokens merge
+                _check(network, plan, fits, self._trials)
         return genotype, network
 
     def _problem(self, plan: Plan) -> str | None:

@@ -39,6 +39,8 @@ class LayerShape(NamedTuple):
     cut: int
     outputs: int
     form: Form
+    tokens: float = 1.0
+    """The share of its positions that merging tokens has left."""
 
     def but(self, move: Move) -> "LayerShape":
         return self._replace(form=self.form.but(move))
@@ -53,11 +55,13 @@ class LayerPrice:
     slicing: float = 0.0
     """For each channel that is copied out of the input, because the layer does not read it all."""
     drops_cuts: bool = False
+    follows_tokens: bool = True
 
     def __call__(self, shape: LayerShape) -> float:
         slices = (shape.full and shape.pointwise) or (shape.cut and not self.drops_cuts)
         each = self.carrying + (self.slicing if slices else 0)
-        return self.of_weights(shape) + each * (shape.full + shape.pointwise)
+        total = self.of_weights(shape) + each * (shape.full + shape.pointwise)
+        return total * shape.tokens if self.follows_tokens else total
 
     def of_weights(self, shape: LayerShape) -> float:
         total = self.kernels["whole"](shape.full, shape.outputs)
@@ -98,7 +102,14 @@ def shape_of(plan: Plan, layer: Layer) -> LayerShape:
     counts = {"full": 0, "pointwise": 0, "cut": 0}
     for source, state in zip(layer.sources, plan.states_of(layer), strict=True):
         counts[state] += int(np.count_nonzero(kept[source.span]))
-    return LayerShape(counts["full"], counts["pointwise"], counts["cut"], outputs, plan.form(layer))
+    stage, power = _scaling(plan.network, layer.calls[0].outputs[0])
+    tokens = float(plan.token_shares()[stage]) if stage and power else 1.0
+    form = plan.form(layer)
+    return LayerShape(counts["full"], counts["pointwise"], counts["cut"], outputs, form, tokens)
+
+
+def _scaling(network: Network, value: Value) -> tuple[int, int]:
+    return network.encoder.scaling(value) if network.encoder else (0, 0)
 
 
 class Prices:
@@ -112,12 +123,16 @@ class Prices:
         self.scale = 1.0
         """Turns a total into the units in which the network is measured."""
         amounts, owners, axes = list[float](), list[int](), list[np.ndarray]()
+        self.follow_tokens = all(price.follows_tokens for price in layers.values())
+        scalings = []
         for amount, value in terms:
+            scalings.append(_scaling(network, value))
             shrinking = network.axes(value).values()
             owners += [len(amounts)] * len(shrinking)
             amounts.append(amount)
             axes += shrinking
         self._amounts, self._owners = np.array(amounts, float), np.array(owners, int)
+        self._stages, self._powers = np.array(scalings, int).reshape(-1, 2).T
         lengths = np.array([len(axis) for axis in axes], np.int64)
         rows, units = np.arange(len(axes)).repeat(lengths), np.concatenate([np.arange(0), *axes])
         shape = len(axes), network.unit_count
@@ -148,7 +163,8 @@ class Prices:
 
     def _terms(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         """The present amount of each term, and the share that is kept of each axis."""
-        shares, terms = self._shares @ plan.keep, self._amounts.copy()
+        shares = self._shares @ plan.keep
+        terms = self._amounts * plan.token_shares()[self._stages] ** self._powers
         np.multiply.at(terms, self._owners, shares)
         return terms, shares
 
@@ -160,7 +176,7 @@ def parameter_prices(network: Network) -> Prices:
         del sizes[str(layer.weight.name)]
         carried = sum(sizes.pop(path, 0) for path in (layer.join.tensors if layer.join else ()))
         parts = _by_kernel(layer, lambda part: Bilinear(per_pair=part.taps))
-        layers[name] = LayerPrice(parts, carried / len(layer.inputs))
+        layers[name] = LayerPrice(parts, carried / len(layer.inputs), follows_tokens=False)
     return Prices(network, layers, [(size, held[name]) for name, size in sizes.items()])
 
 

@@ -28,8 +28,8 @@ LOWEST, HIGHEST = 0.1, 1000.0
 
 def correct(
     sensitivities: Mapping[Layer, Sensitivity], loss_of: LossOf, samples: int, progress: OnStep
-) -> None:
-    """`loss_of` runs the network on so many `samples`."""
+) -> float:
+    """`loss_of` runs the network on so many `samples`. Returns the real loss of a unit estimate."""
     layers = list(sensitivities)
     size = math.ceil(len(layers) / MOST_TRIALS)
     ratios: dict[Layer, float] = {}
@@ -47,6 +47,7 @@ def correct(
         factor = math.log(min(max(ratio / median, LOWEST), HIGHEST))
         beyond_chance = max(abs(factor) - samples**-0.5, 0)
         sensitivities[layer].scale = math.exp(math.copysign(beyond_chance, factor))
+    return median
 
 
 def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:

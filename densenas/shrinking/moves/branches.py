@@ -29,7 +29,8 @@ class DroppedBranch(Move):
     @classmethod
     def offers(cls, search: GreedySearch) -> Iterator[Offer]:
         for layer in search.open_layers():
-            if cls.fits(layer, search.options):
+            merges = any(move.kept_tokens < 1 for move in search.plan.form(layer))
+            if cls.fits(layer, search.options) and not merges:
                 saving = search.price(layer) + search.freed(search.plan.feeds(layer))
                 loss = search.surgeons[layer].energy * search.surgeons[layer].scale
                 yield Offer(loss, saving, [layer], partial(cls.drop, search.plan, layer.name))

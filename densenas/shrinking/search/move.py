@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -47,6 +48,8 @@ class MoveOptions:
     """Groups that must keep their width, and layers that must keep their form."""
     branches: Collection[str] | None = None
     """The layers that may be dropped from their sums, if not all."""
+    trial_loss: Callable[[Plan], float] = lambda _: math.inf
+    """Runs a plan unrepaired, for a move that has no estimate. In the unit of the estimates."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Move:
     name: ClassVar[str]
     order: ClassVar[int] = 100
     """A layer's moves apply in this order."""
+    changes_weights: ClassVar[bool] = True
+    """If not, repair and the masked original pass it over."""
 
     def __init_subclass__(cls) -> None:
         known = sorted((MOVES | {cls.name: cls}).values(), key=lambda move: move.order)
@@ -85,6 +90,11 @@ class Move:
     def kernels(cls, layer: Layer, whole: Kernel) -> dict[str, Kernel]:
         """Those that it may run in place of the `whole` one. Each is given a price."""
         return {}
+
+    @property
+    def kept_tokens(self) -> float:
+        """The share of an encoder's tokens that go on behind the layer."""
+        return 1
 
     def price(self, kernels: Mapping[str, Bilinear], shape: LayerShape, before: float) -> float:
         """Of the layer's weights, which cost `before` without this move."""

@@ -1,5 +1,6 @@
 """What is kept of a network so far: its units, and the form of each layer."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -81,7 +82,13 @@ class Plan:
 
     def changes(self, layer: Layer) -> bool:
         """Whether the channels that the layer still writes would be computed otherwise."""
-        return layer.name in self.forms or not self.keep[layer.inputs].all()
+        is_changed = any(move.changes_weights for move in self.form(layer))
+        return is_changed or not self.keep[layer.inputs].all()
+
+    def token_shares(self) -> np.ndarray:
+        """How many of the encoder's tokens there are before its first site, and after each."""
+        sites = self.network.encoder.sites if self.network.encoder else []
+        return np.cumprod([1, *(math.prod(m.kept_tokens for m in self.form(x)) for x in sites)])
 
     def readers(self) -> Counter[str]:
         """For each layer and norm that the output needs, how many live sources it feeds."""

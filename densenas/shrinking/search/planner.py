@@ -138,7 +138,7 @@ class Planner:
     def _options(self, rank_factor: float) -> MoveOptions:
         factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}
         barred, branches = self.engine.checker.barred, self.engine.original.branches
-        return MoveOptions(factors, self.meter.alignment, barred, branches)
+        return MoveOptions(factors, self.meter.alignment, barred, branches, self.engine.trial_loss)
 
     def _checked(self, planner: Callable[[], Plan]) -> Choice:
         """Plans again, without the moves at fault, until the network is right."""
