@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import densenas
-from densenas.cli import images, models, run_commands
+from densenas.cli import compressing, images, models, run_commands
 from densenas.cli.terminal import say
 from densenas.errors import DenseNASError, Diverged
 
@@ -19,6 +19,7 @@ for command in (
     *(run_commands.run, run_commands.search, run_commands.derive, run_commands.retrain),
     *(run_commands.compare, run_commands.tune, images.evaluate, images.upscale, models.plot),
     *(run_commands.report, models.export, models.info, models.spaces, models.models),
+    *(compressing.accelerate, compressing.shrink),
 ):
     app.command()(command)
 

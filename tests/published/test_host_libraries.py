@@ -10,11 +10,16 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 import densenas
+from densenas.cli.app import execute
+from densenas.runs.session import Session
+from densenas.sources.data import sampled_data
+from densenas.sources.opening import open_source
 
 from commands import write_pictures
-from tiny_transformers import sentences
+from tiny_transformers import sentences, write_classifier
 from toys import parameter_count
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -35,6 +40,25 @@ def ultralytics(monkeypatch):
     return library
 
 
+def command(line):
+    assert execute(line.split()) == 0
+
+
+def first_batch(source):
+    data = sampled_data(Path("images"), (), 8, 0, Session())
+    return data.items, next(iter(source.batches(data)))
+
+
+def test_a_folder_of_timm_is_preprocessed_as_timm_does():
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet", num_classes=10).eval()
+    timm.models._hub.save_for_hf(model, "model", safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    paths, batch = first_batch(source := open_source("model"))
+    assert batch.equal(torch.stack([transform(Image.open(path)) for path in paths]))
+    assert source.outputs == "classes" and source.model(batch).equal(model(batch))
+
+
 @pytest.mark.parametrize("name", ["test_vit", "test_efficientnet", "mobilenetv3_small_050"])
 def test_timm_builds_a_new_head_on_the_narrower_features(name):
     model = pytest.importorskip("timm").create_model(name, num_classes=10).eval()
@@ -44,6 +68,31 @@ def test_timm_builds_a_new_head_on_the_narrower_features(name):
     assert model.num_features > small.num_features == features.shape[-1 if "vit" in name else 1]
     small.reset_classifier(3)
     assert small(x[:2]).shape == (2, 3)
+
+
+def test_an_embedder_keeps_its_pooling_and_loads_in_its_library():
+    library = pytest.importorskip("sentence_transformers")
+    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+    stages = modules.Transformer(str(write_classifier(Path("bert")))), modules.Pooling(64)
+    original = library.SentenceTransformer(modules=[*stages, modules.Normalize()])
+    original.save("model", create_model_card=False)
+    source, texts = open_source("model"), sentences(60)[48:]
+    expected = original.encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(source.model(**source.preprocess(list(zip(texts)))), expected)
+    command("shrink model --data texts.txt --budget 80% --out small")
+    small = library.SentenceTransformer("small")
+    assert parameter_count(small) <= 0.8 * parameter_count(original)
+    assert (small.encode(texts, convert_to_tensor=True) * expected).sum(1).mean() > 0.9
+
+
+def test_a_checkpoint_of_spandrel_opens_as_an_upscaler():
+    compact = pytest.importorskip("spandrel.architectures.Compact")
+    model = compact.Compact(num_feat=16, num_conv=2, upscale=2)
+    torch.save({"params": model.state_dict()}, "compact.pth")
+    command("shrink compact.pth --data images --budget 70% --out small.safetensors")
+    small = densenas.load("small.safetensors")
+    assert parameter_count(small) <= 0.7 * parameter_count(model)
+    assert small(torch.rand(1, 3, 9, 7)).shape == (1, 3, 18, 14)
 
 
 def lively_yolo(ultralytics, name):
@@ -57,11 +106,26 @@ def lively_yolo(ultralytics, name):
     return yolo
 
 
+def test_yolo_opens_what_the_command_writes(ultralytics, capfd):
+    lively_yolo(ultralytics, "yolov8n").save("model.pt")
+    options = "--data images --input-size 64x64 --json --budget"
+    command(f"shrink model.pt {options} 100% --out same.onnx")
+    theirs, ours = (
+        ultralytics.YOLO(file).predict("images/0.png", imgsz=64, conf=0, max_det=5)[0].boxes.data
+        for file in ("model.pt", "same.onnx")
+    )
+    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
+    capfd.readouterr()
+    command(f"shrink model.pt {options} 70% --out small.pt")
+    params = json.loads(capfd.readouterr().out)["params"]
+    assert parameter_count(ultralytics.YOLO("small.pt").model) == params
+    assert parameter_count(open_source("small.pt").model) == params
+
+
 @pytest.mark.parametrize("name", ["yolo11n", "yolov8n-pose"])
 def test_a_shrunk_yolo_fuses_predicts_exports_and_trains_at_its_size(ultralytics, name):
     yolo, x = lively_yolo(ultralytics, name), torch.rand(2, 3, 64, 64)
-    seed = int(os.environ.get("SEED", 0))
-    small = densenas.shrink(yolo.model, list(torch.rand(2, 8, 3, 64, 64)), budget="30%", seed=seed)
+    small = densenas.shrink(yolo.model, list(torch.rand(2, 8, 3, 64, 64)), budget="30%")
     yolo.model = pickle.loads(pickle.dumps(small.model))
     expected = yolo.model(x)[0].detach()
     fused = copy.deepcopy(yolo.model).fuse()

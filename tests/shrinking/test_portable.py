@@ -67,6 +67,15 @@ def test_each_layer_keeps_its_own_channels():
     torch.testing.assert_close(small(**data[0]).logits, model(**data[0]).logits, atol=5e-3, rtol=0)
 
 
+def test_a_floor_of_quality_finds_the_channels_that_do_nothing(tmp_path):
+    model = built("BertModel")
+    for layer in model.encoder.layer:
+        layer.output.dense.weight.data[:, torch.randperm(128)[:96]] = 0
+    small = densenas.shrink(model, batches(), max_drop=0.01, portable=True).model
+    small.save_pretrained(tmp_path)
+    assert transformers.AutoModel.from_pretrained(tmp_path).config.intermediate_size <= 64
+
+
 def test_precision_frozen_weights_and_generation_are_kept():
     model = built("LlamaForCausalLM").bfloat16()
     model.model.norm.requires_grad_(False)
