@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 IS_NEWER := $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info >= (3, 15)))')
 PIP := $(BIN)/python -m pip install --quiet $(if $(IS_NEWER),,--constraint constraints.txt)
 PUBLISHED := $(VENV)-published
-PUBLISHED_TESTS := tests/published tests/cli/test_shrinking.py $(wildcard tests/sources)
+PUBLISHED_TESTS := tests/published tests/cli/test_shrinking.py tests/runs/test_saving.py $(wildcard tests/sources)
 
 .PHONY: run test test-published lint benchmark
 

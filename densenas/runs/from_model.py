@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from densenas import models
 from densenas.digests import file_digest
 from densenas.errors import DenseNASError
 from densenas.runs import folder, user_code
 from densenas.runs.configuration.config import Config, absolute, preset_values
-from densenas.runs.configuration.overrides import Overrides, from_file, group, value_of
+from densenas.runs.configuration.overrides import Overrides, group, value_of
 from densenas.runs.configuration.spaces import Space
 from densenas.runs.model_files.blueprint import Blueprint
 from densenas.runs.model_files.model_file import ModelFile, is_shipped, model_name, model_path
@@ -20,7 +19,6 @@ from densenas.space.genotype import Genotype
 from densenas.tasks.base import BaseTask
 
 _RATES = ("retrain.optimizer", "retrain.lr")
-_COMPRESSION = ("data.jpeg", "data.chroma")
 
 
 def from_model(path: Path | None, given: Overrides, session: Session) -> Run:
@@ -38,7 +36,7 @@ def from_model(path: Path | None, given: Overrides, session: Session) -> Run:
     if stored and digest != start.digest:
         fix = ", or drop --model to go on with it" if stored.get("model") else ""
         raise DenseNASError(f"{path} did not start from this model. Use another --run{fix}.")
-    config = _config(model.blueprint, file, stored, given)
+    config = _config(model.blueprint, stored, given)
     run = Run(config.but(model=place), session, start)
     _refuse_contradictions(run, model.blueprint, given)
     return run
@@ -49,7 +47,7 @@ def task_of(model: ModelFile, file: Path, given: Overrides, session: Session) ->
     run, blueprint = file.absolute().parent.parent, model.blueprint
     stored = folder.stored(run) if folder.is_run(run) else {}
     stored |= {"device": "cpu", **blueprint.task_options}
-    config = _config(blueprint, file, stored if "task" in stored else {}, given)
+    config = _config(blueprint, stored if "task" in stored else {}, given)
     model_run = Run(config, session, Start(model, ""))
     _refuse_contradictions(model_run, blueprint, given)
     return model_run.task
@@ -78,17 +76,7 @@ def as_derivation(run: Run, model: ModelFile) -> DerivationResult:
     return derived
 
 
-def _compression_known_to(file: Path) -> dict[str, Any]:
-    """On clean patches, a shipped model for photographs would forget how to mend JPEGs."""
-    if file.parent != models.FOLDER:
-        return {}
-    recipe = from_file(models.config_of(file.stem))
-    return {key: recipe[key].value for key in _COMPRESSION if key in recipe}
-
-
-def _config(
-    blueprint: Blueprint, file: Path, stored: Mapping[str, Any], given: Overrides
-) -> Config:
+def _config(blueprint: Blueprint, stored: Mapping[str, Any], given: Overrides) -> Config:
     shape = blueprint.task_options
 
     def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,7 +98,7 @@ def _config(
     # Where the run took the default rates, this training takes those that suit it.
     rates = {key: value for key, value in suited.items() if key in _RATES}
     took_defaults = stored and all(stored[key] == defaults(stored).get(key) for key in rates)
-    fresh = suited | network | _compression_known_to(file)
+    fresh = suited | network | (blueprint.data_settings or {})
     base = {**stored, **(rates if took_defaults else {})} if stored else fresh
     return Config.resolve(given, base | preset, shape)
 

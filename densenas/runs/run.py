@@ -86,11 +86,14 @@ class Run:
 
     @cached_property
     def blueprint(self) -> Blueprint:
+        bare = self._bare
+        if inherited := self.plugin.inherited(self.config.flat()):
+            bare = bare.but(data_settings=inherited)
         if examples := self.plugin.examples():
-            return self._bare.taking(*examples)
-        if self._bare.cost_inputs:
-            return self._bare
-        return self._bare.taking(self.task.example(), relaxed=not self.is_plain)
+            return bare.taking(*examples)
+        if bare.cost_inputs:
+            return bare
+        return bare.taking(self.task.example(), relaxed=not self.is_plain)
 
     @cached_property
     def is_plain(self) -> bool:

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -26,7 +27,10 @@ from densenas.space.surgery import (
 from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
 
-_GENOTYPE = "densenas_genotype"
+Step = tuple[str, Genotype]
+"""A genotype, and the path of the module that was extracted by it."""
+
+_GENOTYPE, _STEPS = "densenas_genotype", "densenas_steps"
 _BUILT_INS = int, float, bool, len, min, max
 
 
@@ -66,6 +70,7 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         merge_tokens(network, changes)
         adapt_to_library(network, model, changes)
     mark_origin(network, origin_of(model))
+    notes(network)[_STEPS] = [*steps_of(model), ("", replace(genotype, base=None))]
     return mark(network, genotype)
 
 
@@ -78,6 +83,15 @@ def mark(network: nn.Module, genotype: Genotype) -> nn.Module:
 def genotype_of(model: nn.Module) -> Genotype | None:
     """The genotype by which a module was extracted, if it was."""
     return notes(model).get(_GENOTYPE)
+
+
+def steps_of(model: nn.Module) -> list[Step]:
+    """All that was done to `model` and to its parts, in order."""
+    steps = list(notes(model).get(_STEPS) or [("", genotype_of(model))])
+    for name, child in model.named_children():
+        inner = [(f"{name}.{path}".rstrip("."), done) for path, done in steps_of(child)]
+        steps += [step for step in inner if step not in steps]
+    return [(path, done) for path, done in steps if done and done != Genotype({})]
 
 
 def _without_junctions(supernet: fx.GraphModule, genotype: Genotype) -> fx.GraphModule:

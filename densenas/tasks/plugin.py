@@ -99,12 +99,18 @@ class TaskPlugin(Settings):
     """The keys that say where data is. A run knows its data by content, so these may change."""
     retraining_keys: ClassVar[dict[str, str]] = {}
     """For a key, the key whose value, if set, replaces its own in retraining."""
+    inherited_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that a model takes into later runs, or else it would unlearn something."""
     panel_files: ClassVar[str] = ""
     """A regular expression for the panels' files, by which those of an earlier report go."""
 
     def build(self, original: Callable[[], nn.Module], progress: Counter) -> BaseTask:
         """`original()` is the space's network with the run's `weights`, as for a teacher."""
         raise NotImplementedError
+
+    @classmethod
+    def inherited(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: settings[key] for key in cls.inherited_keys if key in settings}
 
     @classmethod
     def suited_to(cls, network: nn.Module) -> Self | None:

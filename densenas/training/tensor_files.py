@@ -16,10 +16,18 @@ from densenas.stored import check_header, foreign, header
 def write_tensors(
     path: Path, kind: str, content: dict[str, Any], tensors: dict[str, Tensor]
 ) -> None:
-    # Copies, since safetensors refuses views and tied weights.
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    """A tensor that has several names, as tied weights have, is stored under the first."""
+    first: dict[object, str] = {}
+    tied, copies = {}, {}
+    for name, x in tensors.items():
+        stored = first.setdefault((x.device, x.data_ptr(), x.dtype, x.shape, x.stride()), name)
+        if stored == name:  # A copy, since safetensors refuses views.
+            copies[name] = x.detach().cpu().contiguous().clone()
+        else:
+            tied[name] = stored
+    content = header(kind) | content | ({"tied": tied} if tied else {})
     with atomic(path) as partial:
-        partial.write_bytes(save(copies, {"densenas": json.dumps(header(kind) | content)}))
+        partial.write_bytes(save(copies, {"densenas": json.dumps(content)}))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -27,7 +35,8 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
         with safe_open(path, "pt") as file:
             content = json.loads((file.metadata() or {}).get("densenas", "null"))
             check_header(content, kind, path)
-            return content, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            names = {name: name for name in file.keys()} | content.pop("tied", {})  # noqa: SIM118
+            return content, {name: file.get_tensor(at).clone() for name, at in names.items()}
     except (SafetensorError, json.JSONDecodeError):
         with path.open("rb") as raw:
             start = raw.read(10)

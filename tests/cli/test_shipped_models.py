@@ -88,6 +88,21 @@ def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
     assert data.get("jpeg") == ([35, 100] if card.name.endswith(models.PHOTO) else None)
 
 
+def test_a_model_for_photographs_hands_its_jpeg_patches_on(densenas, pictures, monkeypatch):
+    monkeypatch.setattr("densenas.runs.stages.derivation.plot", lambda *_: None)
+
+    def jpeg_after(model, run):
+        options = ("--preset", "smoke", "--steps", 0, "--data", pictures, "--run", run)
+        assert densenas("retrain", "--model", model, *options).status == 0
+        return yaml.safe_load(Path(run, "config.yaml").read_text())["data"]["jpeg"]
+
+    shutil.copy(models.file_of("x2-photo"), "copy.safetensors")
+    assert jpeg_after("copy.safetensors", "first") == [35, 100]
+    library.save(library.load("first"), "alone.safetensors")
+    shutil.rmtree("first")
+    assert jpeg_after("alone.safetensors", "second") == [35, 100]
+
+
 def test_they_are_small_and_go_into_the_wheel():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     setuptools = project["tool"]["setuptools"]

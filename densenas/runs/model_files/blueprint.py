@@ -38,6 +38,8 @@ class Blueprint(Settings):
     """Likewise, the arguments at which costs are counted, if those are others."""
     value_range: ValueRange | None = None
     """What the space's network takes and gives in place of 0..1."""
+    data_settings: dict[str, Any] | None = None
+    """The task's `inherited_keys` as it was trained. None in files from before those."""
 
     @model_validator(mode="before")
     @classmethod
@@ -145,6 +147,10 @@ def read_state(path: Path) -> Mapping[str, Tensor]:
 
 def _load_weights(model: nn.Module, path: Path) -> None:
     state = read_state(path)
-    if state.keys() != model.state_dict().keys():
+    if not state.keys() <= model.state_dict().keys():
         state = {str(key).removeprefix("module."): value for key, value in state.items()}
-    load_state(model, state, path)
+    # A file may hold tied weights under only one of their names.
+    ours = model.state_dict(keep_vars=True)
+    given = {id(ours[name]): x for name, x in state.items() if name in ours}
+    tied = {name: given[id(x)] for name, x in ours.items() if id(x) in given}
+    load_state(model, tied | dict(state), path)

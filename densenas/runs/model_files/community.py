@@ -16,6 +16,8 @@ from densenas.errors import DenseNASError
 SPACE = "spandrel"
 INSTALL = "pip install 'densenas[spandrel]'"
 _PACKAGE = "spandrel.architectures."
+_CALLS: dict[str, Any] = {}
+"""How spandrel calls each network. A module that held such a lambda would not pickle."""
 
 
 def is_installed() -> bool:
@@ -30,7 +32,7 @@ def build(architecture: str, arguments: dict[str, Any], adapted: bool = False) -
     if not (isinstance(kind, type) and issubclass(kind, nn.Module) and options_of(kind, {})):
         raise DenseNASError(f"{architecture} is not an architecture of spandrel.")
     network = kind(**arguments)
-    return Adapted(network, _descriptor(network.state_dict())) if adapted else network
+    return Adapted(network, architecture, arguments) if adapted else network
 
 
 def options_of(kind: type, hyperparameters: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -56,8 +58,9 @@ def recognised(state: Mapping[str, Tensor]) -> tuple[nn.Module, dict[str, Any]] 
             f"This {found.architecture.name} is ×{found.scale} on {found.input_channels} channels."
             " densenas needs an upscaler of grey or RGB pictures."
         )
-    network, adapted = found.model.eval(), Adapted(found.model, found)
+    network = found.model.eval()
     options = options_of(type(network), network.hyperparameters) or {}
+    adapted = Adapted(network, **options)
     is_plain = found.size_requirements.none and found.input_channels == 3
     if is_plain:
         with torch.no_grad():
@@ -70,21 +73,33 @@ def recognised(state: Mapping[str, Tensor]) -> tuple[nn.Module, dict[str, Any]] 
 class Adapted(nn.Module):
     """As spandrel calls `network`, but with gradients and batches. Grey ones take each channel."""
 
-    def __init__(self, network: nn.Module, descriptor: Any) -> None:
+    def __init__(self, network: nn.Module, architecture: str, arguments: dict[str, Any]) -> None:
         super().__init__()
+        self._options = json.dumps([architecture, arguments])
+        descriptor = _descriptor(network.state_dict())
+        _CALLS[self._options] = descriptor._call_fn
         self.network, self.scale = network, descriptor.scale
         self.sizes, self.is_grey = descriptor.size_requirements, descriptor.input_channels == 1
-        self.call = descriptor._call_fn
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]
         step, least = self.sizes.multiple_of, self.sizes.minimum
         sides = [(torch.sym_max(side, least) + step - 1) // step * step for side in (height, width)]
         sides = [torch.sym_max(*sides)] * 2 if self.sizes.square else sides
-        x = functional.pad(image, (0, sides[1] - width, 0, sides[0] - height), "replicate")
-        x = self.call(self.network, x.flatten(0, 1)[:, None] if self.is_grey else x)
+        # A reflection is at most one short of the side, and the rest repeats the edge.
+        below, right = sides[0] - height, sides[1] - width
+        rows, columns = torch.sym_min(below, height - 1), torch.sym_min(right, width - 1)
+        x = functional.pad(image, (0, columns, 0, rows), "reflect")
+        x = functional.pad(x, (0, right - columns, 0, below - rows), "replicate")
+        x = _call_of(self._options)(self.network, x.flatten(0, 1)[:, None] if self.is_grey else x)
         x = x.unflatten(0, (-1, 3)).squeeze(2) if self.is_grey else x
         return x[..., : height * self.scale, : width * self.scale]
+
+
+def _call_of(options: str) -> Any:
+    if options not in _CALLS:
+        build(*json.loads(options), adapted=True)
+    return _CALLS[options]
 
 
 def _descriptor(state: Mapping[str, Tensor]) -> Any:

@@ -1,5 +1,6 @@
 """A derived network in one `.safetensors` file, and the names by which one is found."""
 
+import filecmp
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -7,21 +8,21 @@ from difflib import get_close_matches
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
 from densenas import __version__, models
 from densenas.errors import DenseNASError, ForeignFile
 from densenas.graph.nested import tree_map_only
 from densenas.runs import folder, user_code
+from densenas.runs.configuration.overrides import from_file
 from densenas.runs.configuration.tasks import plugin_class
-from densenas.runs.model_files import community
-from densenas.runs.model_files.blueprint import Blueprint, load_state, read_state
+from densenas.runs.model_files import community, weights
+from densenas.runs.model_files.blueprint import Blueprint, read_state
 from densenas.runs.session import Session
 from densenas.settings import SettingError, Settings
-from densenas.space.derived import extract, mark
+from densenas.space.derived import Step, mark
 from densenas.space.genotype import Genotype, GenotypeError
-from densenas.space.junction import searched_junctions
 from densenas.space.origin import mark_origin
 from densenas.tasks.value_range import UNIT, InRange
 from densenas.training.tensor_files import read_tensors, write_tensors
@@ -44,6 +45,9 @@ class _Metadata(Settings):
     """None for a class that densenas cannot build."""
     genotype: dict[str, Any]
     trained_on: list[str]
+    steps: list[tuple[str, dict[str, Any]]] = Field(default=[])
+    """Where parts were shrunk by themselves: the path and the genotype of each step."""
+    wider_buffers: dict[str, weights.UnsavedBuffer] = Field(default={})
     version: str = __version__
 
     @model_validator(mode="before")
@@ -62,6 +66,8 @@ class ModelFile:
     blueprint: Blueprint
     trained_on: Collection[str] = ()
     """Hashes of the training samples, so that a score on one of them can say so."""
+    has_parts: bool = False
+    """Whether more was done to it than `genotype` says, to parts by themselves."""
 
     def save(self, path: Path) -> None:
         write_model(path, self.network, self.genotype, self.blueprint, self.trained_on)
@@ -70,6 +76,8 @@ class ModelFile:
     def open(cls, path: Path, space: str | None = None) -> "ModelFile":
         """As the commands need it. One that records no task is tried as the default task's."""
         model = cls.load(path, space)
+        if model.has_parts:
+            raise DenseNASError(f"Parts of {path} were shrunk apart. Use densenas.load in Python.")
         if model.blueprint.inputs:
             return model
         if (plugin := plugin_class().suited_to(model.network)) is None:
@@ -101,15 +109,16 @@ class ModelFile:
             model = cls(found[0], Genotype({}), Blueprint(space=community.SPACE, options=found[1]))
         else:
             blueprint = _located(metadata.blueprint, space, path)
+            if blueprint.data_settings is None:
+                blueprint = blueprint.but(data_settings=_data_settings_of(path))
             blueprint = blueprint.but(options=_with_folders(blueprint.options, path))
             try:
                 genotype = Genotype.from_dict(metadata.genotype)
                 start = blueprint.start_of(genotype)
             except (SettingError, GenotypeError) as error:
                 raise DenseNASError(f"{path} describes no valid network: {error}") from None
-            model = cls(
-                _rebuilt(start, genotype, state, path), genotype, blueprint, metadata.trained_on
-            )
+            network = _rebuilt(start, metadata, state, path)
+            model = cls(network, genotype, blueprint, metadata.trained_on, bool(metadata.steps))
         mark_origin(model.network, (model.blueprint, model.trained_on))
         return model
 
@@ -120,13 +129,9 @@ class ModelFile:
         genotype, blueprint = Genotype.from_dict(metadata.genotype), metadata.blueprint
         if blueprint and blueprint.value_range:
             original = InRange(original, *blueprint.value_range)
-        if genotype.needs_supernet and not searched_junctions(original):
-            if not (blueprint and blueprint.inputs):
-                raise DenseNASError(
-                    f"{path} was derived from a supernet. Give into=densenas.relax(model, example)."
-                )
+        if genotype.needs_supernet and blueprint and blueprint.inputs:
             original = blueprint.relaxed(original)
-        return _rebuilt(original, genotype, state, path)
+        return _rebuilt(original, metadata, state, path)
 
 
 def write_model(
@@ -135,14 +140,22 @@ def write_model(
     genotype: Genotype,
     blueprint: Blueprint | None,
     trained_on: Collection[str],
+    steps: Collection[Step] = (),
 ) -> None:
+    plain = weights.without_wrappers(network)
+    has_parts = any(plain(place) for place, _ in steps)
     if blueprint is not None:
         space, options = user_code.label(blueprint.space), _without_folders(blueprint.options)
         blueprint = blueprint.but(space=space, options=options)
     metadata = _Metadata(
-        blueprint=blueprint, genotype=genotype.to_dict(), trained_on=sorted(trained_on)
+        blueprint=blueprint,
+        genotype=genotype.to_dict(),
+        trained_on=sorted(trained_on),
+        steps=[(plain(place), step.to_dict()) for place, step in steps if has_parts],
+        wider_buffers=weights.wider_buffers(network),
     )
-    write_tensors(path, "model", metadata.model_dump(mode="json"), network.state_dict())
+    state = {plain(name): x for name, x in network.state_dict().items()}
+    write_tensors(path, "model", metadata.model_dump(mode="json"), state)
 
 
 def read_model(path: Path) -> tuple[_Metadata, dict[str, Tensor]]:
@@ -188,18 +201,21 @@ def model_name(model: str | None, run: Path | None, session: Session) -> str:
     return model
 
 
-def _rebuilt(
-    start: nn.Module, genotype: Genotype, state: dict[str, Tensor], path: Path
-) -> nn.Module:
-    """In the precision of `state`. Weights that `start` ties stay tied."""
-    network = extract(start, genotype, fill=False).eval()
-    if len(kinds := {x.dtype for x in state.values() if x.is_floating_point()}) == 1:
-        network.to(kinds.pop())
-    for name, tensor in network.state_dict(keep_vars=True).items():
-        if name in state:
-            tensor.data = tensor.data.to(state[name].dtype)
-    load_state(network, state, path)
+def _rebuilt(start: nn.Module, metadata: _Metadata, state: dict[str, Tensor], path: Path) -> Any:
+    steps = metadata.steps or [("", metadata.genotype)]
+    network = weights.after_steps(start, [(at, Genotype.from_dict(s)) for at, s in steps], path)
+    weights.restore(network.eval(), state, metadata.wider_buffers, path)
     return network
+
+
+def _data_settings_of(path: Path) -> dict[str, Any]:
+    """For a file that does not hold them: a shipped model's, or those of the run that it is in."""
+    for name in models.NAMES:
+        if filecmp.cmp(path, models.file_of(name), shallow=False):
+            recipe = from_file(models.config_of(name))
+            return {key: recipe[key].value for key in ("data.jpeg", "data.chroma") if key in recipe}
+    run = path.absolute().parent.parent
+    return plugin_class().inherited(folder.stored(run) if folder.is_run(run) else {})
 
 
 def _inside(child: str, genotype: Genotype) -> Genotype:

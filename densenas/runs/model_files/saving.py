@@ -9,13 +9,17 @@ from densenas.runs.configuration.spaces import installed_name
 from densenas.runs.model_files import community
 from densenas.runs.model_files.blueprint import Blueprint
 from densenas.runs.model_files.model_file import ModelFile, model_path, write_model
-from densenas.space.derived import genotype_of
+from densenas.runs.model_files.weights import unwrapped
+from densenas.space.derived import genotype_of, steps_of
 from densenas.space.genotype import Genotype
 from densenas.space.origin import origin_of
 
 
 def save(model: nn.Module, path: str | PathLike[str]) -> None:
     """Writes a shrunk, derived or loaded network as one safetensors file, with what was done to it.
+
+    Any module that holds such networks will do. `DataParallel` and `torch.compile` leave no trace
+    in the file, and tied weights are stored once.
 
     >>> import os, tempfile, torch, densenas
     >>> from torch import nn
@@ -26,7 +30,8 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     >>> densenas.load(file, into=network())[0].weight.equal(small[0].weight)
     True
     """
-    match origin_of(model):
+    inner = unwrapped(model)
+    match origin_of(inner):
         case Blueprint() as blueprint, trained_on:
             known: Blueprint | None = blueprint
         case type() as kind, arguments if name := installed_name(kind):
@@ -35,7 +40,8 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
             known, trained_on = Blueprint(space=community.SPACE, options=options), []
         case _:
             known, trained_on = None, []
-    write_model(Path(path), model, genotype_of(model) or Genotype({}), known, trained_on)
+    genotype = genotype_of(model) or genotype_of(inner) or Genotype({})
+    write_model(Path(path), model, genotype, known, trained_on, steps_of(model))
 
 
 def load(

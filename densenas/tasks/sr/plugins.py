@@ -14,7 +14,7 @@ from densenas.graph.running import placed_like, quiet_trial
 from densenas.tasks.base import BaseTask
 from densenas.tasks.plugin import Counter, Metric, Panel, TaskPlugin
 from densenas.tasks.sr.bicubic import Bicubic
-from densenas.tasks.sr.data_settings import DataSettings, LossSettings
+from densenas.tasks.sr.data_settings import DataSettings, Degradation, LossSettings
 from densenas.tasks.sr.distillation_task import ImageDistillation
 from densenas.tasks.sr.enlarging.probing import evaluating, noise
 from densenas.tasks.sr.scoring.evaluation import ScoringSet
@@ -43,6 +43,8 @@ class Upscaling(TaskPlugin):
     sample, validates_on, costs_are_for = "image", "central crops of images", "720p"
     locations = ("data.train", "data.val", "data.cache")
     retraining_keys: ClassVar = {"data.patch": "data.retrain_patch"}
+    # Not the kernels, which pictures that bring their own reductions refuse.
+    inherited_keys = tuple(f"data.{key}" for key in Degradation.model_fields if key != "kernels")
     panel_files = r"crops\.pdf|crop-\d+-[a-z-]+\.png"
 
     def build(self, original: Callable[[], nn.Module], progress: Counter) -> BaseTask:
