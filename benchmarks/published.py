@@ -1,6 +1,7 @@
 """Trained networks that other people published, with samples to calibrate on and a test score.
 
 DENSENAS_DATA names a folder with `imagenet/{train,test}` (224×224 pictures and `labels.csv`),
+`wikitext/{train,test}.txt`,
 `sst2/{train,test}.tsv`, `stsb/{train,test}.csv`, `coco/{train,test}` (320×320 pictures and
 `boxes.csv`), `train/DIV2K-small`, `test/Set14` and `weights/{imdn-x4,yolov5n}.safetensors`.
 """
@@ -34,7 +35,7 @@ class Published:
     batches: list[Any]
     """Unlabelled training samples. `shrink` calibrates on 512, and its steps use all."""
     score: Callable[[nn.Module], float]
-    """On the test set: accuracy, mAP or Spearman's correlation in points, or PSNR in dB."""
+    """On the test set: accuracy, mAP or Spearman's correlation in points, dB or perplexity."""
     last_layer: str
     labelled: Callable[[], list[tuple[Any, Any]]] = list
     """Single training samples with their labels, for a peer that needs them."""
@@ -162,6 +163,28 @@ def minilm() -> Published:
     return Published(model, encoded(pairs("train"), "first"), partial(score, pairs("test")), "")
 
 
+def distilgpt2() -> Published:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, length = "distilbert/distilgpt2", 128
+    tokenizer = AutoTokenizer.from_pretrained(name, model_max_length=10**9)
+
+    def passages(split: str, count: int) -> list[dict[str, torch.Tensor]]:
+        ids = tokenizer(data("wikitext", f"{split}.txt").read_text("utf-8")).input_ids
+        every = torch.tensor(ids).unfold(0, length, length)
+        return [{"input_ids": x} for x in every[:: len(every) // count][:count].split(4)]
+
+    @torch.no_grad()
+    def score(model: nn.Module) -> float:
+        batches = placed_like(model.eval(), passages("test", 64))
+        return float(
+            torch.stack([model(**x, labels=x["input_ids"]).loss for x in batches]).mean().exp()
+        )
+
+    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).eval()
+    return Published(model, passages("train", 128), score, "lm_head")
+
+
 def yolov5n() -> Published:
     from detection import YOLOv5n, mean_average_precision
 
@@ -248,6 +271,7 @@ NETWORKS: dict[str, Callable[[], Published]] = {
     "resnet18": partial(classifier, "resnet18.a1_in1k", "fc"),
     "resnet50": partial(classifier, "resnet50.a1_in1k", "fc"),
     "deit-tiny": partial(classifier, "deit_tiny_patch16_224.fb_in1k", "head"),
+    "distilgpt2": distilgpt2,
     "minilm": minilm,
     "mobilenetv3": partial(classifier, "mobilenetv3_small_100.lamb_in1k", "classifier"),
     "yolov5n": yolov5n,

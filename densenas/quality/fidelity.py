@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from densenas.quality.recognition import MEASURES
 
 MOST_SAMPLES = 10**6
-RUINED = (
-    " It is RUINED, by about a tenth of its score or more: give it a larger budget, more samples, "
-    "or steps of training."
-)
+ADVICE = "Give it a larger budget, more samples, or steps of training."
+RUINED = f" It is RUINED: it has lost a tenth of its score or more. {ADVICE}"
+MAY_BE_RUINED = f" It may be RUINED: that is near a tenth of its score. {ADVICE}"
 
 
 @dataclass(frozen=True)
@@ -73,4 +72,5 @@ class Fidelity:
             )
         if not self.imitates:
             return f"{text} It was trained on the task, so judge it by the task's metrics."
-        return text + RUINED * self.ruined
+        is_doubtful = self.low < 1.5 * MEASURES[self.kind].ruinous_drop
+        return text + (MAY_BE_RUINED if is_doubtful else RUINED) * self.ruined
