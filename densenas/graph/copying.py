@@ -23,6 +23,12 @@ def copied(model: nn.Module, memo: dict[int, Any] | None = None) -> Any:
         ) from error
 
 
+def aliased(model: nn.Module) -> Any:
+    """A copy whose parameters share the memory of the model's, until their `data` is set."""
+    parameters = model.parameters()
+    return copied(model, {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in parameters})
+
+
 def require_rebuildable(model: nn.Module) -> None:
     """Refuses a model whose copy could not be followed as it runs, or changed by itself."""
     for path, module in model.named_modules():

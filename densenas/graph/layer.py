@@ -159,6 +159,11 @@ class Layer:
         blocks = weight.reshape(self.groups, len(weight) // self.groups, weight.shape[1], self.taps)
         return (blocks.permute(0, 2, 3, 1) if self.is_transposed else blocks.mT).flatten(2)
 
+    @property
+    def matrix(self) -> Tensor:
+        assert self.weight.constant is not None
+        return self.as_matrix(self.weight.constant.detach()).float()
+
     def as_weight(self, matrix: Tensor) -> Tensor:
         blocks = matrix.unflatten(2, (self.taps, -1))
         blocks = blocks.permute(0, 3, 1, 2) if self.is_transposed else blocks.mT

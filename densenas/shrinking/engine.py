@@ -1,7 +1,7 @@
 """Measures a network once, and then repairs and judges any plan for it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -68,7 +68,7 @@ class Engine:
         # Repair holds out a chunk in seven, so there must be some.
         most = min(self.chunk_size, 128, math.ceil(calibration.count / 9))
         self.fitted = calibration.batched(fitting, most)
-        chunks = [partial(calibration.placed, chunk) for chunk in self.fitted]
+        chunks = [partial(_chunk, calibration, self.fitted, at) for at in range(len(self.fitted))]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
         self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [])
 
@@ -150,6 +150,10 @@ class Engine:
         progress = partial(self.report, "probe")
         self._unit_loss = correct(found, loss_of, sum(row.size for row in rows), progress)
         return found
+
+
+def _chunk(calibration: CalibrationSet, batches: Sequence[Any], at: int) -> Any:
+    return calibration.placed(batches[at])
 
 
 def _size(inputs: Any) -> int:

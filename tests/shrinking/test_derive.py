@@ -163,6 +163,12 @@ def test_predicted_losses_are_those_of_least_squares(monkeypatch):
     assert surgeon.losses(np.array([[0, 1]])) == pytest.approx([more], rel=1e-3)
 
 
+@pytest.mark.parametrize("size", [1, 256, 700])
+def test_a_symmetric_matrix_comes_back_whole(size):
+    matrices = torch.randn(2, size, size)
+    assert moments.Symmetric(matrices + matrices.mT).whole().equal(matrices + matrices.mT)
+
+
 def test_a_block_that_nothing_reads_falls_away():
     model = CascadeSpace(blocks=1, units=2, layers=2, channels=4, growth=4)
     model.cascade.crsdb1.link2.layer.weight.data[:, 8:] = 0

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densenas.graph.copying import copied
+from densenas.graph.copying import aliased
 from densenas.graph.layer import Layer
 from densenas.graph.nested import tree_map_only
 from densenas.graph.running import call
@@ -159,13 +159,15 @@ def unrepaired(plan: Plan, *, with_forms: bool = True) -> Fits:
 
 @torch.no_grad()
 def with_fits(model: nn.Module, plan: Plan, fits: Fits) -> nn.Module:
-    """A copy of `model`, still of full size, that holds the new weights."""
-    model = copied(model)
+    """A copy of `model`, still of full size, that holds the new weights and shares the rest."""
+    model = aliased(model)
     held = held_tensors(model)
     for name, fit in fits.items():
         layer = plan.network.layers[name]
         if not layer.is_fixed:
-            held[str(layer.weight.name)].copy_(fit.weight)
+            weight = held[str(layer.weight.name)]
+            weight.data = fit.weight.to(weight)
         if fit.offset is not None and layer.offset is not None:
-            held[layer.offset[0]].add_(fit.offset.to(held[layer.offset[0]]), alpha=layer.offset[1])
+            bias = held[layer.offset[0]]
+            bias.data = bias.add(fit.offset.to(bias), alpha=layer.offset[1])
     return model

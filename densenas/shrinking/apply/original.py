@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
-from densenas.graph.copying import copied
+from densenas.graph.copying import aliased, copied
 from densenas.graph.cost import count
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.graph.nested import map_tensors
@@ -35,9 +35,9 @@ from densenas.space.surgery import replace_layers, resize_calls
 from densenas.space.wiring import Wiring
 
 
-def working_copy(model: nn.Module, device: torch.device) -> nn.Module:
+def working_copy(model: nn.Module, device: torch.device, copy: Any = copied) -> nn.Module:
     """In eval mode, and in at least single precision."""
-    model = copied(model).eval()
+    model = copy(model).eval()
     is_double = any(weight.dtype == torch.float64 for weight in model.parameters())
     return (model if is_double else model.float()).to(device)
 
@@ -65,7 +65,7 @@ class Original:
             with torch.no_grad():  # brings computed kernels up to date
                 call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
             self._begin_with(folds)
-        working = working_copy(self.start, device)
+        working = working_copy(self.start, device, aliased)
         self.network = Network(working, inputs, protected, self._junctions())
         self.network.model.requires_grad_(False)
 
@@ -107,7 +107,7 @@ class Original:
         """Junctions lose their gates, and a block that is one layer in eval mode becomes it."""
         modules = dict(model.named_modules())
         folds = dict.fromkeys(_junctions_of(model), Change(folded="layer"))
-        tape = record(working_copy(model, device), self.inputs, training=False)
+        tape = record(working_copy(model, device, aliased), self.inputs, training=False)
         within: dict[str, list[Op]] = defaultdict(list)
         for op in (op for op in tape.ops if op.activations):
             for path in ancestors(op.module)[1:]:

@@ -125,7 +125,22 @@ class Reservoir:
         return [row for *_, row in sorted(self._heap, reverse=True)]
 
 
-def joined(rows: Iterable[DataRow], most: int) -> list[Any]:
+@dataclass(frozen=True)
+class LazyBatches(Sequence[Any]):
+    """Each is joined when it is asked for, so that the samples are in memory only once."""
+
+    groups: list[list[DataRow]]
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return LazyBatches(self.groups[at])
+        return self.groups[at][0].joined_with(self.groups[at][1:])
+
+
+def grouped(rows: Iterable[DataRow], most: int) -> list[list[DataRow]]:
     """Batches of at most `most` samples, and of nearly equal size where the shapes allow."""
     groups: dict[Hashable, list[DataRow]] = defaultdict(list)
     for row in rows:
@@ -133,7 +148,7 @@ def joined(rows: Iterable[DataRow], most: int) -> list[Any]:
     batches = []
     for group in groups.values():
         ends = np.linspace(0, len(group), -(-len(group) // most) + 1).astype(int).tolist()
-        batches += [group[a].joined_with(group[a + 1 : b]) for a, b in itertools.pairwise(ends)]
+        batches += [group[a:b] for a, b in itertools.pairwise(ends)]
     return batches
 
 

@@ -48,6 +48,23 @@ def gram(rows: Tensor) -> Tensor:
     return total.result()
 
 
+class Symmetric:
+    """Symmetric matrices in little over half the memory, as bands of rows up to the diagonal."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self._step = step = max(SYMMETRIC_FROM, matrices.shape[1] // 16)
+        starts = range(0, matrices.shape[1], step)
+        self._bands = {at: matrices[:, at : at + step, : at + step].clone() for at in starts}
+
+    def whole(self) -> Tensor:
+        last = self._bands[max(self._bands)]
+        matrices = last.new_empty(len(last), last.shape[2], last.shape[2])
+        for at, band in self._bands.items():
+            matrices[:, : at + self._step, at : at + self._step] = band.mT
+            matrices[:, at : at + self._step, : at + self._step] = band
+        return matrices
+
+
 class Moments:
     """Of rows shaped (groups, rows, features). Without `centred` the mean counts as zero."""
 
@@ -61,10 +78,10 @@ class Moments:
         if sum(len(weights) for _, weights in self._waiting) >= BATCHED_ROWS:
             self._multiply()
 
-    def result(self) -> tuple[Tensor, Tensor]:
-        """The mean, and the damped covariance. Call it once."""
+    def result(self, taken_off: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """The mean with what was `taken_off` the rows, and the damped covariance. Call it once."""
         self._multiply()
-        shift, mean = self._sums[0], self._sums[1] / self._total
+        shift, mean = self._sums[0] + taken_off, self._sums[1] / self._total
         covariance = self._products.result().div_(self._total).baddbmm_(mean.mT, mean, alpha=-1)
         variances = covariance.diagonal(dim1=1, dim2=2)
         rows = self._total**2 / self._squares

@@ -21,8 +21,9 @@ from densenas.graph.trials import attempt, guarded
 from densenas.shrinking.calibration.drawing import (
     MOST_REPEATS,
     DataRow,
+    LazyBatches,
     Reservoir,
-    joined,
+    grouped,
     mixed_batches,
 )
 from densenas.shrinking.calibration.positions import chunk_size
@@ -53,7 +54,7 @@ class CalibrationSet:
     >>> data = torch.arange(1000.0)[:, None] // 10  # sorted, and each row ten times
     >>> drawn = CalibrationSet(nn.Linear(1, 1), data, 40)
     >>> fit, choose, confirm = drawn.split([0.5, 0.25, 0.25], most=10)
-    >>> len(fit), len(torch.cat([x for (x,) in fit + choose + confirm]).unique())
+    >>> len(fit), len(torch.cat([x for (x,) in (*fit, *choose, *confirm)]).unique())
     (2, 40)
     """
 
@@ -89,7 +90,7 @@ class CalibrationSet:
         """The samples to fit to, to choose by and to confirm on."""
         return self.parts([1 - sum(self.held_out), *self.held_out])
 
-    def split(self, shares: Sequence[float], most: int) -> list[list[Any]]:
+    def split(self, shares: Sequence[float], most: int) -> list[Sequence[Any]]:
         """For each share, batches of at most `most` samples. No sample is in two of them."""
         return [self.batched(rows, most) for rows in self.parts(shares)]
 
@@ -102,10 +103,10 @@ class CalibrationSet:
         counts[0] = len(self.rows) - sum(counts)
         return [self.rows[a:b] for a, b in itertools.pairwise(np.cumsum([0, *counts]))]
 
-    def batched(self, rows: Iterable[DataRow], most: int) -> list[Any]:
+    def batched(self, rows: Iterable[DataRow], most: int) -> Sequence[Any]:
         """In random order, so that the first few stand for all."""
-        batches = joined(rows, most if self.divisible else 1)
-        return random.Random(0).sample(batches, len(batches))
+        batches = grouped(rows, most if self.divisible else 1)
+        return LazyBatches(random.Random(0).sample(batches, len(batches)))
 
     def training(self, held_out: Sequence[DataRow], size: int, seed: int) -> Iterator[Any]:
         """Endless batches of all the data but `held_out`, read anew and so augmented anew."""

@@ -20,9 +20,15 @@ from densenas.graph.recording import Recording
 from densenas.graph.running import devices_of, full_precision, seeded
 from densenas.graph.tape import Place
 from densenas.quality.objective import Objective
-from densenas.shrinking.apply.masks import Masked, Reading, kept_matrix
+from densenas.shrinking.apply.masks import Masked, Reading
 from densenas.shrinking.calibration.moments import Moments, cholesky, gram, lowered
-from densenas.shrinking.calibration.positions import Quotas, Sample, drawn, running_sums
+from densenas.shrinking.calibration.positions import (
+    Quotas,
+    Sample,
+    drawn,
+    release_free_memory,
+    running_sums,
+)
 from densenas.shrinking.search.plan import Plan
 
 Chunk = Callable[[], Any]
@@ -30,6 +36,7 @@ OnStep = Callable[[int, int], None]
 
 CURVATURE_DAMPING = 0.05
 """As a share of G's mean diagonal: outputs that the samples never needed still count a little."""
+CHUNKS_PER_RELEASE = 8
 RECORDED_BYTES = 2**28
 """For the indices, and the results of TorchScript, that replays need."""
 WIDEST_CURVATURE = 4096
@@ -64,7 +71,6 @@ class Statistics:
     """An error E of the layer's matrix adds tr(G·E·A·Eᵀ) to the loss."""
 
     layer: Layer
-    matrix: Tensor
     blocks: list[tuple[Tensor, Tensor, Tensor]]
     """A, the covariance of the features, as blocks along its diagonal: indices, mean, matrix."""
     root: Tensor
@@ -102,8 +108,11 @@ def measure(
                     raise
         if sum(recording.nbytes for recording in recordings) <= RECORDED_BYTES:
             recordings.append(run.recording)
+        if number % CHUNKS_PER_RELEASE == 0:
+            release_free_memory()
         progress(number + 1, len(samples.chunks))
-    return {layer: tally.result() for layer, tally in tallies.items() if tally.is_seen}
+    release_free_memory()
+    return {layer: tallies.pop(layer).result() for layer in list(tallies) if tallies[layer].is_seen}
 
 
 def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
@@ -122,7 +131,7 @@ def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
 class _Tally:
     def __init__(self, plan: Plan, layer: Layer, samples: LayerSamples) -> None:
         self.layer, self.quotas, self.targets = layer, samples.quotas, samples.targets
-        self.matrix = kept_matrix(plan, layer).float()
+        self.matrix = lowered(layer.matrix)
         self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self.curvature: Any = 0
@@ -141,7 +150,7 @@ class _Tally:
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
-        written = (lowered(rows) @ lowered(self.matrix).mT).float().transpose(0, 1).flatten(1)
+        written = (lowered(rows) @ self.matrix.mT).float().transpose(0, 1).flatten(1)
         target = SampledOutput(sample, written + sample.shortcut(reading))
         self.targets[layer, reading.use, chunk] = target
 
@@ -166,7 +175,7 @@ class _Tally:
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
         diagonal += CURVATURE_DAMPING * diagonal.mean() + 1e-20
         root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
-        return Statistics(self.layer, self.matrix, blocks, root)
+        return Statistics(self.layer, blocks, root)
 
 
 class _Probed(Masked):

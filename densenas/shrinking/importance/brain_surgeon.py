@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.shrinking.calibration.moments import cholesky, inverted
+from densenas.shrinking.calibration.moments import Symmetric, cholesky, inverted
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
@@ -17,7 +17,7 @@ class Sensitivity:
 
     def __init__(self, statistics: Statistics) -> None:
         self.statistics, layer = statistics, statistics.layer
-        self.weights, self.inverses = list[Tensor](), list[Tensor]()
+        self.inverses = list[Symmetric]()
         self.indices, whitened = list[np.ndarray](), list[Tensor]()
         self.means, self.scale = list[Tensor](), 1.0
         """The real loss over the estimated one, beside that of the other layers."""
@@ -26,14 +26,13 @@ class Sensitivity:
         may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
             indices, mean, covariance = statistics.blocks.pop(0)
-            weight = statistics.weighted(statistics.matrix[..., indices])
+            weight = statistics.weighted(layer.matrix[..., indices])
             factor = cholesky(covariance)
             if may_split and len(indices) % layer.taps == 0:
                 split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
                 self.tails[True] = SPLIT_REFIT * tails(split)
             whitened.append(weight @ factor)
-            self.weights.append(weight.mT.contiguous())
-            self.inverses.append(inverted(factor))
+            self.inverses.append(Symmetric(inverted(factor)))
             self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
         self.energy = sum(float(block.square().sum()) for block in whitened)
@@ -47,13 +46,16 @@ class Surgeon:
 
     def __init__(self, sensitivity: Sensitivity) -> None:
         self.sensitivity, self.energy = sensitivity, sensitivity.energy
-        self._weights, self._inverses = list(sensitivity.weights), list(sensitivity.inverses)
+        statistics, matrix = sensitivity.statistics, sensitivity.statistics.layer.matrix
+        weights = (statistics.weighted(matrix[..., indices]) for indices in sensitivity.indices)
+        self._weights = [weight.mT.contiguous() for weight in weights]
+        self.inverses = [inverse.whole() for inverse in sensitivity.inverses]
         self.scale, self.cache = sensitivity.scale, dict[str, np.ndarray]()
         """Moves may keep losses in the cache, which is emptied when features leave."""
         self._places = []
         """For each block, where each feature is in it, or −1. The last entry stands for none."""
         for indices in sensitivity.indices:
-            places = np.full(sensitivity.statistics.matrix.shape[2] + 1, -1)
+            places = np.full(matrix.shape[2] + 1, -1)
             places[indices] = np.arange(len(indices))
             self._places.append(places)
 
@@ -61,7 +63,7 @@ class Surgeon:
         """For each row of `sets`, which is padded with −1."""
         losses = np.zeros(len(sets))
         for block, places in enumerate(self._places):
-            weight, inverse = self._weights[block], self._inverses[block]
+            weight, inverse = self._weights[block], self.inverses[block]
             at = -np.sort(-places[sets], 1)
             used = np.flatnonzero(at[:, 0] >= 0)
             if not len(used):
@@ -83,7 +85,7 @@ class Surgeon:
     def overlaps(self, features: np.ndarray) -> np.ndarray:
         """The squared partial correlation of each pair: how much of one only the other explains."""
         overlaps = np.zeros((len(features), len(features)))
-        for inverse, places in zip(self._inverses, self._places, strict=True):
+        for inverse, places in zip(self.inverses, self._places, strict=True):
             inside = np.flatnonzero(places[features] >= 0)
             index = torch.from_numpy(places[features[inside]]).to(inverse.device)
             corner = inverse[:, index[:, None], index].cpu().double()
@@ -100,10 +102,7 @@ class Surgeon:
             if not (at >= 0).any():
                 continue
             places[going], self.cache = -1, {}
-            if self._weights[block] is self.sensitivity.weights[block]:  # copied on first write
-                self._weights[block] = self._weights[block].clone()
-                self._inverses[block] = self._inverses[block].clone()
-            weight, inverse = self._weights[block], self._inverses[block]
+            weight, inverse = self._weights[block], self.inverses[block]
             index = torch.from_numpy(at[at >= 0]).to(weight.device)
             rows = inverse[:, index]
             factor = cholesky(rows[:, :, index])

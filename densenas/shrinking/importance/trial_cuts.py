@@ -59,9 +59,9 @@ def _cut(layer: Layer, sensitivity: Sensitivity) -> tuple[Fit, float]:
     order = np.argsort(losses)[: math.ceil(MOST_CUT * len(sets))]
     count = 1 + (losses[order].cumsum() < LOST_SHARE * sensitivity.energy).sum()
     going = sets[order[:count]].flatten()
-    matrix = sensitivity.statistics.matrix.clone()
+    matrix = layer.matrix.clone()
     offset = torch.zeros_like(matrix[..., :1])
-    blocks = zip(sensitivity.indices, sensitivity.inverses, sensitivity.means, strict=True)
+    blocks = zip(sensitivity.indices, surgeon.inverses, sensitivity.means, strict=True)
     for indices, inverse, mean in blocks:
         if len(at := np.flatnonzero(np.isin(indices, going))):
             rows = inverse[:, at]

@@ -25,8 +25,9 @@ LONGEST_STEP, LEAST_GAIN = 2.0, 0.01
 
 
 class Rows(NamedTuple):
+    shift: Tensor | float
     features: Tensor
-    """(groups, rows, features)."""
+    """(groups, rows, features), less `shift`."""
     weights: Tensor
     targets: Tensor
     """(rows, outputs), with the original's shortcut."""
@@ -62,16 +63,18 @@ class Regression:
         self._weights, self._checks = weights / weights.sum(), checks
         """Rows count by the first for the direction of a step, and by the second for its length."""
         self._centred, self._rounds = layer.offset is not None, QUICK_ROUNDS if quick else ROUNDS
-        self.blocks = [self._block(rows.features, some) for some in indices]
+        self.blocks = [self._block(rows, some) for some in indices]
         self.slack = None if quick else relu_slack(layer, rows.targets)
         self._wanted = layer.by_group(rows.wanted * self._kept)
 
-    def _block(self, features: Tensor, indices: Tensor) -> FeatureBlock:
+    def _block(self, rows: Rows, indices: Tensor) -> FeatureBlock:
+        features, weight = rows.features, self._matrix[..., indices]
         if len(indices) < features.shape[2]:
             features = features.index_select(2, indices)
+        shift = rows.shift[..., indices] if isinstance(rows.shift, Tensor) else 0.0
         (moments := Moments(centred=self._centred)).add(features, self._weights)
-        (mean, covariance), weight = moments.result(), self._matrix[..., indices]
-        features = lowered(features.sub_(mean))
+        mean, covariance = moments.result(shift)
+        features.sub_((mean - shift).to(features))
         return FeatureBlock(features, weight, mean, covariance, cholesky(covariance))
 
     def fit(self) -> Fit:

@@ -6,12 +6,19 @@ ahead of it, and the whole takes one pass.
 """
 
 import torch
+from torch import Tensor
 
 from densenas.graph.layer import Layer
 from densenas.graph.running import RandomStream, devices_of, full_precision
 from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
+from densenas.shrinking.calibration.moments import lowered
 from densenas.shrinking.calibration.positions import release_free_memory
-from densenas.shrinking.calibration.statistics import LayerSamples, OnStep, Statistics
+from densenas.shrinking.calibration.statistics import (
+    LayerSamples,
+    OnStep,
+    SampledOutput,
+    Statistics,
+)
 from densenas.shrinking.reconstruct.least_squares import Regression, Rows
 from densenas.shrinking.search.plan import Plan
 
@@ -20,7 +27,7 @@ Stops = dict[tuple[Layer, int], int]
 HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
 
-STOPS_PER_RELEASE = 4
+STOPS_PER_RELEASE, RELEASED_FROM = 4, 2**27
 """Released pages must be faulted in again, so releasing them at every layer would be slow."""
 
 
@@ -39,7 +46,7 @@ def repair(
     calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
     stops = {(layer, use): stop for stop, (_, layer, use) in enumerate(calls)}
     runs: list[_Waiting] = []
-    gathered: dict[Layer, list[Rows]] = {layer: [] for layer in due}
+    gathered = {layer: _Gathering() for layer in due}
     try:
         for (layer, use), stop in stops.items():
             progress(stop, len(stops))
@@ -50,16 +57,16 @@ def repair(
             for number, run in enumerate(runs):
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
-                    sample, values = target.sample, target.values()
-                    features, wanted = sample.features(reading), values - sample.shortcut(reading)
-                    held = torch.full_like(sample.weights, number % HELD_BACK == 1).bool()
-                    gathered[layer].append(Rows(features, sample.weights, values, wanted, held))
+                    gathered[layer].add(reading, target, is_held_back=number % HELD_BACK == 1)
             # A layer that runs several times is fitted to its first call, and then to all.
             is_last = use == len(layer.calls) - 1
-            if gathered[layer] and (use == 0 or is_last):
-                rows = _joined(gathered.pop(layer) if is_last else gathered[layer])
+            if gathered[layer].parts and (use == 0 or is_last):
                 blocks = quotas.blocks(layer, plan.features(layer))
+                rows = gathered[layer].joined(keep=not is_last)
+                if rows.features.nbytes > RELEASED_FROM:
+                    release_free_memory()
                 fits[layer.name] = Regression(plan, rows, blocks, statistics[layer], quick).fit()
+                del rows
         progress(len(stops), len(stops))
     finally:
         for run in runs:
@@ -67,9 +74,25 @@ def repair(
     return fits
 
 
-def _joined(each: list[Rows]) -> Rows:
-    features, *others = zip(*each, strict=True)
-    return Rows(torch.cat(features, 1), *map(torch.cat, others))
+class _Gathering:
+    """A layer's rows. Less the mean of the first ones, their features keep in a lower precision."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Tensor, ...]] = []
+        self._shift: Tensor | float = 0.0
+
+    def add(self, reading: Reading, target: SampledOutput, *, is_held_back: bool) -> None:
+        sample, values = target.sample, target.values()
+        features, wanted = sample.features(reading), values - sample.shortcut(reading)
+        if not self.parts and reading.layer.offset is not None:
+            self._shift = features.mean(1, keepdim=True)
+        held = torch.full_like(sample.weights, is_held_back, dtype=torch.bool)
+        self.parts.append((lowered(features - self._shift), sample.weights, values, wanted, held))
+
+    def joined(self, *, keep: bool) -> Rows:
+        features, *others = zip(*self.parts, strict=True)
+        self.parts = self.parts if keep else []
+        return Rows(self._shift, torch.cat(features, 1), *map(torch.cat, others))
 
 
 def _behind_a_change(plan: Plan) -> list[Layer]:
