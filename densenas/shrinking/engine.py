@@ -1,5 +1,6 @@
 """Measures a network once, and then repairs and judges any plan for it."""
 
+import numpy as np
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -138,7 +139,13 @@ class Engine:
 
     @cached_property
     def statistics(self) -> dict[Layer, Statistics]:
-        return measure(self.dense, self._samples, self.measure, partial(self.report, "measure"))
+        found = measure(self.dense, self._samples, self.measure, partial(self.report, "measure"))
+        # A layer that ran on no rows, as a mask head with no boxes does, would seem free to cut.
+        for layer in set(self.dense.live_layers()) - found.keys():
+            for group in self.network.dependency_groups:
+                if np.isin(group.units, [*layer.inputs, *layer.outputs]).any():
+                    self.checker.barred[group] = "a layer that no sample reached would suffer"
+        return found
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:

@@ -194,6 +194,24 @@ def test_every_expert_that_the_samples_reach_is_shrunk_and_repaired():
     assert error(small, model, data(99)) < 0.1
 
 
+class SecondStage(nn.Module):
+    """Its second network gets only the rows that are far out, and so mostly none."""
+
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = mlp(6, 64, 3), mlp(6, 24, 3)
+
+    def forward(self, x):
+        output, far = self.usual(x), x[:, 0] > 6
+        return output.index_put([far], self.rare(x[far]))
+
+
+def test_a_layer_that_ran_on_no_rows_is_not_cut_for_free():
+    model = SecondStage()
+    small = shrink(model, data(), budget="70%").model
+    assert_same_state(small.rare.state_dict(), model.rare.state_dict())
+
+
 class Conditioned(nn.Module):
     def __init__(self):
         super().__init__()
