@@ -22,8 +22,12 @@ def unreached_weights(tapes: Sequence[Tape]) -> dict[str, Value]:
         name: value
         for name, value in tapes[0].held.items()
         if isinstance(value.constant, nn.Parameter) and value.constant.numel() > 1
-        if not any(tape.held[name].consumers for tape in tapes)
+        if not any(_has_rows(op) for tape in tapes for op in tape.held[name].consumers)
     }
+
+
+def _has_rows(op: Op) -> bool:
+    return not any(0 in value.shape for value in op.outputs)
 
 
 def pin_what_they_may_read(

@@ -1,12 +1,12 @@
 """Measures a network once, and then repairs and judges any plan for it."""
 
-import numpy as np
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from densenas.graph.layer import Layer

@@ -17,8 +17,9 @@ from densenas.deploy.latency import Stopwatch, Timing
 from densenas.deploy.runtimes import RUNTIMES
 from densenas.deploy.runtimes.base import Target
 from densenas.errors import DenseNASError, OutOfMemory, is_out_of_memory
-from densenas.graph.copying import copied, require_rebuildable
+from densenas.graph.copying import aliased, copied, require_rebuildable
 from densenas.graph.cost import Cost, count
+from densenas.graph.nested import tensors
 from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
@@ -98,7 +99,8 @@ class Shrinker:
             states = threshold_states(shares, rule.threshold)
             return self._adopted(self.wiring.genotype(states, shares), rule)
         with self._repeatable():
-            self._engine(rule, steps)
+            if steps:
+                _require_gradients(self._engine(rule, steps))
             planner = self._planner(rule, meter)
             limit = _possible_limit(planner, rule)
             choice = planner.within(limit) if limit < planner.meter.dense else None
@@ -281,6 +283,16 @@ def repeatable(seed: int, device: torch.device) -> Iterator[None]:
                 f"Shrinking ran out of memory on {device}. Give fewer samples, smaller "
                 f"inputs{other}."
             ) from error
+
+
+@torch.enable_grad()
+def _require_gradients(engine: Engine) -> None:
+    output = engine.runner(aliased(engine.network.model).requires_grad_())(engine.original.inputs)
+    if not any(x.requires_grad for x in tensors(output).values()):
+        raise DenseNASError(
+            "steps cannot train a model whose forward runs under no_grad or inference_mode. "
+            "Take that out of forward, or give no steps."
+        )
 
 
 def _possible_limit(planner: Planner, rule: Rule) -> float:

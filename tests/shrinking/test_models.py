@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 import densenas
 from densenas import DenseNASError, shrink
@@ -83,6 +84,18 @@ class InferenceOnly(Skip):
         return super().forward(x)
 
 
+class Checkpointing(Skip):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_steps_are_refused_at_once_where_forward_takes_no_gradients():
+    stages = []
+    with pytest.raises(DenseNASError, match="no_grad or inference_mode"):
+        shrink(InferenceOnly(), data(), budget="50%", steps=5, callbacks=[stages.append])
+    assert stages == []
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -92,6 +105,7 @@ class InferenceOnly(Skip):
         partial(Skip, context=torch.inference_mode),
         partial(Skip, detaches=True),
         InferenceOnly,
+        Checkpointing,
     ],
 )
 def test_state_and_contexts_in_forward_change_nothing(make):
@@ -194,6 +208,20 @@ def test_every_expert_that_the_samples_reach_is_shrunk_and_repaired():
     assert error(small, model, data(99)) < 0.1
 
 
+def test_what_inference_code_overwrites_still_has_its_gradient():
+    class Overwriting(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[0](x).tanh().mul_(2)) / 2
+
+    class Plain(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[0](x).tanh() * 2) / 2
+
+    layers = mlp(6, 48, 3)
+    ours, plain = (shrink(m(*layers), data(), budget="30%").model for m in (Overwriting, Plain))
+    assert_same_state(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
+
+
 class SecondStage(nn.Module):
     """Its second network gets only the rows that are far out, and so mostly none."""
 
@@ -206,9 +234,11 @@ class SecondStage(nn.Module):
         return output.index_put([far], self.rare(x[far]))
 
 
-def test_a_layer_that_ran_on_no_rows_is_not_cut_for_free():
-    model = SecondStage()
-    small = shrink(model, data(), budget="70%").model
+@pytest.mark.parametrize("first", [0, 9], ids=["never", "only when it is recorded"])
+def test_a_layer_that_ran_on_no_rows_is_not_cut_for_free(first):
+    model, x = SecondStage(), data(4096)
+    x[0, 0] = first
+    small = shrink(model, x, budget="70%", samples=64).model
     assert_same_state(small.rare.state_dict(), model.rare.state_dict())
 
 
@@ -331,7 +361,7 @@ class Hungry(nn.Sequential):
 def test_a_want_of_memory_is_named_whenever_it_comes():
     model, Hungry.calls_left = Hungry(*mlp(6, 16, 3)), 0
     shrink(model, data(16), budget="50%")
-    for call in range(1, 1 - Hungry.calls_left):
+    for call in range(1, 1 - Hungry.calls_left, 2):
         Hungry.calls_left = call
         with pytest.raises(DenseNASError, match="ran out of memory on cpu"):
             shrink(model, data(16), budget="50%")

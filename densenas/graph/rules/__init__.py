@@ -15,6 +15,8 @@ def follow(tape: Tape, channels: Channels) -> None:
         if not op.inputs:
             continue
         try:
+            if layers.applies_weight(op) and 0 in op.outputs[0].shape:
+                raise Unsupported("ran on no rows")
             RULES.get(op.name, arithmetic.if_pointwise)(channels, op)
         except Unsupported as problem:
             for value in op.inputs:

@@ -5,14 +5,14 @@ second moment of the gradient at its output. The loss's curvature is taken to be
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from densenas.errors import DenseNASError, is_out_of_memory
 from densenas.graph.layer import Layer, channel_rows
@@ -81,36 +81,31 @@ class Statistics:
         return self.root[..., None] * matrix if self.root.ndim == 2 else self.root.mT @ matrix
 
 
-_GUARDS: list[Any] = [nullcontext, torch.autograd.graph.allow_mutation_on_saved_tensors]
-_WAYS = list(product((True, False), _GUARDS))
-"""To get gradients from code that is meant only for inference, each tried if the last one fails.
-Such code overwrites what the backward pass needs, and may not run with gradients on at all."""
-
-
 @full_precision()
 def measure(
     dense: Plan, samples: LayerSamples, objective: Objective, progress: OnStep
 ) -> dict[Layer, Statistics]:
     """Measures the original, whose plan is `dense`, and fills in the targets."""
-    tallies = {layer: _Tally(dense, layer, samples) for layer in dense.live_layers()}
-    ways, recordings = list(_WAYS), samples.recordings
-    for number, chunk in enumerate(samples.chunks):
-        while True:
-            unfreezes, guard = ways[0]
-            try:
-                with guard():
-                    run = _Probed(dense, tallies, number, unfreezes)
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    # Code that is meant only for inference may not run in the first way, or the second.
+    for unfreezes, copies in product((True, False), (False, True)):
+        tallies = {layer: _Tally(dense, layer, samples) for layer in dense.live_layers()}
+        recordings = samples.recordings
+        recordings.clear()
+        try:
+            with seeded(seed, *devices_of(dense.network.model)):
+                for number, chunk in enumerate(samples.chunks):
+                    run = _Probed(dense, tallies, number, unfreezes, copies)
                     _backpropagate(run, chunk(), objective)
-                break
-            except RuntimeError as error:
-                del ways[0]
-                if not ways or is_out_of_memory(error):
-                    raise
-        if sum(recording.nbytes for recording in recordings) <= RECORDED_BYTES:
-            recordings.append(run.recording)
-        if number % CHUNKS_PER_RELEASE == 0:
-            release_free_memory()
-        progress(number + 1, len(samples.chunks))
+                    if sum(recording.nbytes for recording in recordings) <= RECORDED_BYTES:
+                        recordings.append(run.recording)
+                    if number % CHUNKS_PER_RELEASE == 0:
+                        release_free_memory()
+                    progress(number + 1, len(samples.chunks))
+            break
+        except RuntimeError as error:
+            if is_out_of_memory(error) or (copies and not unfreezes):
+                raise
     release_free_memory()
     return {layer: tallies.pop(layer).result() for layer in list(tallies) if tallies[layer].is_seen}
 
@@ -184,11 +179,13 @@ class _Probed(Masked):
     is_lowered = True
 
     def __init__(
-        self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int, unfreezes: bool
+        self, plan: Plan, tallies: dict[Layer, _Tally], chunk: int, unfreezes: bool, copies: bool
     ) -> None:
-        """If it `unfreezes`, gradients pass the model's `no_grad` and `detach`."""
+        """If it `unfreezes`, gradients pass the model's `no_grad` and `detach`. If it `copies` what
+        the backward pass needs, the model may overwrite that, or ask for it to be computed again.
+        """
         super().__init__(plan, {})
-        self.tallies, self.chunk, self._unfreezes = tallies, chunk, unfreezes
+        self.tallies, self.chunk, self._unfreezes, self._copies = tallies, chunk, unfreezes, copies
         self.probe: Tensor | None = None
         self.waiting: dict[tuple[Layer, int], tuple[Reading, torch.Size, Tensor]] = {}
         """Calls whose gradient is yet to come, with their output's shape and a sample's norm."""
@@ -198,14 +195,17 @@ class _Probed(Masked):
         return super().run(inputs)
 
     def make_call(self, place: Place, func: Any, args: Any, kwargs: Any) -> Any:
-        if not self._unfreezes:
-            result = super().make_call(place, func, args, kwargs)
+        passing, given = func, args
+        if self._unfreezes and place.function in ("detach", "data"):
+            passing = _alias
         elif place.function in ("numpy", "array"):
-            result = func(args[0].detach(), *args[1:], **kwargs)
-        else:
-            passing = _alias if place.function in ("detach", "data") else func
-            with torch.enable_grad():
-                result = super().make_call(place, passing, args, kwargs)
+            given = args[0].detach(), *args[1:]
+        with ExitStack() as stack:
+            if self._unfreezes:
+                stack.enter_context(torch.enable_grad())
+            if self._copies:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy, lambda x: x))
+            result = super().make_call(place, passing, given, kwargs)
         self.recording.note(place, func, args, kwargs, result)
         return result
 
@@ -233,3 +233,7 @@ class _Probed(Masked):
 
 def _alias(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach()
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x if isinstance(x, nn.Parameter) else x.detach().clone()
