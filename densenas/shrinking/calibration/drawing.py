@@ -38,14 +38,14 @@ class DataRow:
     size: int = 1
 
     @classmethod
-    def of(cls, batch: Any, number: int, index: int | None) -> "DataRow":
+    def of(cls, batch: Any, number: int, index: int | None, copy: bool = True) -> "DataRow":
         """`index` is None for the whole batch."""
         size, whole = batch_size(batch), frozenset(map(id, tensors(batch).values()))
         if index is None:
             return cls(batch, (number, 0), whole, size)
         inputs = take_samples(batch, slice(index, index + 1))
-        # A view would hold on to the whole batch.
-        inputs = map_tensors(lambda x: x if id(x) in whole else x.clone(), inputs)
+        if copy:  # a view holds on to the whole batch
+            inputs = map_tensors(lambda x: x if id(x) in whole else x.clone(), inputs)
         return cls(inputs, (number, index), whole & set(map(id, tensors(inputs).values())))
 
     @cached_property
@@ -89,8 +89,8 @@ class Reservoir:
     key is small enough is copied and hashed.
     """
 
-    def __init__(self, capacity: int, divisible: bool, seed: int) -> None:
-        self.capacity, self.divisible = capacity, divisible
+    def __init__(self, capacity: int, divisible: bool, seed: int, copy: bool = True) -> None:
+        self.capacity, self.divisible, self._copy = capacity, divisible, copy
         self.is_full, self.repeats = False, 0
         self._random = np.random.default_rng(seed % 2**63)
         self._heap: list[tuple[float, bytes, DataRow]] = []
@@ -101,7 +101,7 @@ class Reservoir:
         for index in keys.argsort()[: (1 + MOST_REPEATS) * self.capacity].tolist():
             if self.is_full and keys[index] > -self._heap[0][0]:
                 return
-            row = DataRow.of(batch, number, index if self.divisible else None)
+            row = DataRow.of(batch, number, index if self.divisible else None, self._copy)
             if row.digest in self._digests:
                 self.repeats += row.size
                 continue

@@ -14,8 +14,8 @@ from densenas.graph.network import Network
 from densenas.graph.tape import Tape
 from densenas.shrinking.apply.masks import Reading
 
-CHUNK_BYTES = 2**30
-"""For all that the samples which run together write. A backward pass keeps about half."""
+CHUNK_BYTES = 2**29
+"""For all that the samples which run together write. More is a little quicker."""
 PAUSED_BYTES = 2**29
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29

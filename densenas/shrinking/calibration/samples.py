@@ -178,7 +178,8 @@ class CalibrationSet:
         return NamedInputs.of((given[key] for key in keys), keys)
 
     def _draw(self, batches: Iterable[tuple[int, Any]], wanted: int) -> list[DataRow]:
-        reservoir = Reservoir(wanted, self.divisible, self._seed)
+        is_held = self._order == "stored" and next(self.model.parameters()).is_cpu
+        reservoir = Reservoir(wanted, self.divisible, self._seed, copy=not is_held)
         count, size, deadline = 0, 0, time.monotonic() + STRETCH_SECONDS
         for number, batch in batches:
             reservoir.offer(batch, number)

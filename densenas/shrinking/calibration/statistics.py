@@ -21,7 +21,7 @@ from densenas.graph.running import devices_of, full_precision, seeded
 from densenas.graph.tape import Place
 from densenas.quality.objective import Objective
 from densenas.shrinking.apply.masks import Masked, Reading
-from densenas.shrinking.calibration.moments import Moments, cholesky, gram, lowered
+from densenas.shrinking.calibration.moments import Gram, Moments, cholesky, lowered
 from densenas.shrinking.calibration.positions import (
     Quotas,
     Sample,
@@ -129,7 +129,7 @@ class _Tally:
         self.matrix = lowered(layer.matrix)
         self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
-        self.curvature: Any = 0
+        self._products, self._squares = Gram(), torch.zeros(())
         self.is_seen = False
 
     @torch.no_grad()
@@ -162,11 +162,14 @@ class _Tally:
             scales = (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()
             rows = rows[picked] * scales[:, None]
         rows = self.layer.by_group(rows)
-        self.curvature += rows.square().sum(1) if rows.shape[2] > WIDEST_CURVATURE else gram(rows)
+        if rows.shape[2] > WIDEST_CURVATURE:
+            self._squares = self._squares + rows.square().sum(1)
+        else:
+            self._products.add(rows)
 
     def result(self) -> Statistics:
         blocks = [(at, *one.result()) for at, one in zip(self.indices, self.moments, strict=True)]
-        curvature = self.curvature
+        curvature = self._squares if self._squares.ndim else self._products.result()
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
         diagonal += CURVATURE_DAMPING * diagonal.mean() + 1e-20
         root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
