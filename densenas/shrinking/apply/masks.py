@@ -166,7 +166,7 @@ def with_fits(model: nn.Module, plan: Plan, fits: Fits) -> nn.Module:
         layer = plan.network.layers[name]
         if not layer.is_fixed:
             weight = held[str(layer.weight.name)]
-            weight.data = fit.weight.to(weight)
+            weight.data = torch.empty_like(weight).copy_(fit.weight)
         if fit.offset is not None and layer.offset is not None:
             bias = held[layer.offset[0]]
             bias.data = bias.add(fit.offset.to(bias), alpha=layer.offset[1])

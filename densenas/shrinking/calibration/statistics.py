@@ -145,7 +145,7 @@ class _Tally:
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
-        written = (lowered(rows) @ self.matrix.mT).float().transpose(0, 1).flatten(1)
+        written = (rows.to(self.matrix) @ self.matrix.mT).float().transpose(0, 1).flatten(1)
         target = SampledOutput(sample, written + sample.shortcut(reading))
         self.targets[layer, reading.use, chunk] = target
 
