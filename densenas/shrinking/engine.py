@@ -68,7 +68,7 @@ class Engine:
         self._fitting, self._trials, self._unit_loss = fitting, dict[Any, float](), 1.0
         # Repair holds out a chunk in seven, so there must be some.
         most = min(self.chunk_size, 128, math.ceil(calibration.count / 9))
-        self.fitted = calibration.batched(fitting, most)
+        self.fitted = calibration.on_demand(fitting, most)
         chunks = [partial(_chunk, calibration, self.fitted, at) for at in range(len(self.fitted))]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
         self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [])

@@ -126,7 +126,7 @@ class Reservoir:
 
 
 @dataclass(frozen=True)
-class LazyBatches(Sequence[Any]):
+class JoinedOnDemand(Sequence[Any]):
     """Each is joined when it is asked for, so that the samples are in memory only once."""
 
     groups: list[list[DataRow]]
@@ -136,7 +136,7 @@ class LazyBatches(Sequence[Any]):
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
-            return LazyBatches(self.groups[at])
+            return JoinedOnDemand(self.groups[at])
         return self.groups[at][0].joined_with(self.groups[at][1:])
 
 

@@ -21,7 +21,7 @@ from densenas.graph.trials import attempt, guarded
 from densenas.shrinking.calibration.drawing import (
     MOST_REPEATS,
     DataRow,
-    LazyBatches,
+    JoinedOnDemand,
     Reservoir,
     grouped,
     mixed_batches,
@@ -90,7 +90,7 @@ class CalibrationSet:
         """The samples to fit to, to choose by and to confirm on."""
         return self.parts([1 - sum(self.held_out), *self.held_out])
 
-    def split(self, shares: Sequence[float], most: int) -> list[Sequence[Any]]:
+    def split(self, shares: Sequence[float], most: int) -> list[list[Any]]:
         """For each share, batches of at most `most` samples. No sample is in two of them."""
         return [self.batched(rows, most) for rows in self.parts(shares)]
 
@@ -103,10 +103,13 @@ class CalibrationSet:
         counts[0] = len(self.rows) - sum(counts)
         return [self.rows[a:b] for a, b in itertools.pairwise(np.cumsum([0, *counts]))]
 
-    def batched(self, rows: Iterable[DataRow], most: int) -> Sequence[Any]:
-        """In random order, so that the first few stand for all."""
+    def batched(self, rows: Iterable[DataRow], most: int) -> list[Any]:
+        return list(self.on_demand(rows, most))
+
+    def on_demand(self, rows: Iterable[DataRow], most: int) -> Sequence[Any]:
+        """Batches in random order, so that the first few stand for all."""
         batches = grouped(rows, most if self.divisible else 1)
-        return LazyBatches(random.Random(0).sample(batches, len(batches)))
+        return JoinedOnDemand(random.Random(0).sample(batches, len(batches)))
 
     def training(self, held_out: Sequence[DataRow], size: int, seed: int) -> Iterator[Any]:
         """Endless batches of all the data but `held_out`, read anew and so augmented anew."""
@@ -143,7 +146,7 @@ class CalibrationSet:
         if not unreached_weights([tape]):
             return few
         most = min(chunk_size(tape, batch_size(few)), MOST_RECORDED)
-        batches = map(self.placed, self.batched(self.rows, most)[:RECORDED_TRIES])
+        batches = map(self.placed, self.on_demand(self.rows, most)[:RECORDED_TRIES])
 
         def missed(inputs: Any) -> int:
             return len(unreached_weights([record(self.model, inputs, training=False)]))
