@@ -34,7 +34,7 @@ WITHIN_POOL = 0.4
 """A layer behind a global average has one row a sample, which is too few. It is given a row for
 each position instead: the average, moved this share of the way towards that position."""
 
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ def chunk_size(tape: Tape, samples: int) -> int:
 
 def release_free_memory() -> None:
     """glibc keeps the holes that activations leave between samples: a gigabyte on DenseNet-121."""
-    if _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 class Quotas:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from densenas.shrinking.calibration.moments import Symmetric, cholesky, inverted
+from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
@@ -35,6 +36,7 @@ class Sensitivity:
             self.inverses.append(Symmetric(inverted(factor)))
             self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
+            release_free_memory()
         self.energy = sum(float(block.square().sum()) for block in whitened)
         """The loss of reading nothing."""
         if layer.is_replaceable:

@@ -13,6 +13,7 @@ import torch
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fit, Fits
 from densenas.shrinking.calibration.moments import cholesky, solve
+from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.statistics import OnStep
 from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon
 
@@ -34,6 +35,7 @@ def correct(
     size = math.ceil(len(layers) / MOST_TRIALS)
     ratios: dict[Layer, float] = {}
     for start in range(0, len(layers), size or 1):
+        release_free_memory()
         cuts = {layer: _cut(layer, sensitivities[layer]) for layer in layers[start : start + size]}
         real = loss_of({layer.name: fit for layer, (fit, _) in cuts.items()})
         estimate = sum(loss for _, loss in cuts.values())
