@@ -108,10 +108,10 @@ def lively_yolo(ultralytics, name):
 
 def test_yolo_opens_what_the_command_writes(ultralytics, capfd):
     lively_yolo(ultralytics, "yolov8n").save("model.pt")
-    options = "--data images --input-size 64x64 --json --budget"
+    options = "--data images --input-size 96x96 --json --budget"
     command(f"shrink model.pt {options} 100% --out same.onnx")
     theirs, ours = (
-        ultralytics.YOLO(file).predict("images/0.png", imgsz=64, conf=0, max_det=5)[0].boxes.data
+        ultralytics.YOLO(file).predict("images/0.png", imgsz=96, conf=0, max_det=5)[0].boxes.data
         for file in ("model.pt", "same.onnx")
     )
     torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
