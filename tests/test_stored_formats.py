@@ -128,3 +128,23 @@ def test_a_study_of_format_2_keeps_its_trials_and_goes_on(second, capfd):
     before = json.loads(Path("study/result.json").read_text())["trials"]
     trials = printed(capfd, "tune", "--run", "study", "--trials", "2")["trials"]
     assert trials[:1] == before and len(trials) == 2
+
+
+class PooledEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 3
+        )
+
+    def forward(self, x):
+        return self.encoder(x).mean(1)
+
+
+def test_a_model_of_format_3_computes_what_it_did():
+    """Its attentions are unpacked, one is skipped, and its tokens merge."""
+    file = Path(__file__).parent / "fixtures" / "format-3" / "encoder.safetensors"
+    output = densenas.load(file, into=PooledEncoder()).eval()(
+        torch.arange(160.0).sin().view(1, 20, 8)
+    )
+    assert output[0, :3].tolist() == pytest.approx([0.453073, -0.123006, -0.799892], abs=2e-5)

@@ -14,6 +14,12 @@ from densenas.graph.tape import Op, Place, Value
 PLAIN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D`, whose weight is (inputs, outputs)."""
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 @dataclass(frozen=True)
 class Source:
     """One part of a concatenation, as one layer reads it."""

@@ -12,7 +12,7 @@ from torch import fx, nn
 from densenas.graph import other_paths, surroundings
 from densenas.graph.channels import PINNED, Channels, Labels
 from densenas.graph.encoder import find_encoder
-from densenas.graph.layer import PLAIN_LAYERS, Layer, Source
+from densenas.graph.layer import PLAIN_LAYERS, Layer, Source, is_transposed_linear
 from densenas.graph.rules import follow
 from densenas.graph.rules.layers import operands
 from densenas.graph.rules.modules import OPAQUE
@@ -156,11 +156,14 @@ class Network:
         if name and not layer.is_fixed and all(op.module == name for op in ops):
             module, parent = map(self.model.get_submodule, (name, name.rpartition(".")[0]))
             layer.is_replaceable = (
-                type(module) in PLAIN_LAYERS
+                (type(module) in PLAIN_LAYERS or is_transposed_linear(module))
                 and layer.groups == 1
                 and not (module._forward_hooks or module._forward_pre_hooks)
                 # Its fast path takes the weights of its layers, and calls none of them.
-                and not isinstance(parent, nn.TransformerEncoderLayer)
+                and not (
+                    isinstance(parent, nn.TransformerEncoderLayer)
+                    and parent.self_attn._qkv_same_embed_dim
+                )
             )
         layer.epilogue = surroundings.epilogue(layer)
         layer.pooled = surroundings.global_average(layer, self.channels)
@@ -238,7 +241,10 @@ class Network:
                 units, counts = np.unique(side, return_counts=True)
                 fewest[units] = np.minimum(fewest[units], counts)
         heads = marked([self._units[labels] for labels in self.channels.heads])
-        over = [self.axes(op.inputs[0]).get(dim) for op, dim in self.channels.normalised.items()]
+        norms = [(op.inputs[0], dim) for op, dim in self.channels.normalised.items()]
+        # A mean over the heads themselves only reports the attention's weights.
+        norms = [(x, dim) for x, dim in norms if dim != 1 or not _is_attention_weights(x)]
+        over = [self.axes(x).get(dim) for x, dim in norms]
         normalised = marked([units for units in over if units is not None])
         fixed = [layer for layer in self.layers.values() if layer.is_fixed]
         unfitted = marked([side for layer in fixed for side in (layer.inputs, layer.outputs)])
@@ -248,3 +254,7 @@ class Network:
         flags = np.stack([heads, normalised, unfitted], 1).tolist()
         groups = members.values()
         return [DependencyGroup(np.array(g), int(fewest[g[0]]), *flags[g[0]]) for g in groups]
+
+
+def _is_attention_weights(x: Value) -> bool:
+    return x.ndim == 4 and x.producer is not None and x.producer.name in ("softmax", "dropout")

@@ -77,6 +77,11 @@ class WrappedMethod:
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.__name__ = module, name
+        self.inner = vars(module).get(name)
+        """What already stood in for the method."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.inner or self.__wrapped__)(*args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:

@@ -121,6 +121,9 @@ def epilogue(layer: Layer) -> Epilogue | None:
     value, bias, weight = call.outputs[0], operands(call)[2], layer.weight.constant
     if len(layer.calls) > 1 or weight is None or (bias and bias.constant is None):
         return None
+    view = _only_reader(value) if call.name == "addmm" else None
+    if view and view.name == "view" and view.outputs[0].shape[-1] == value.shape[-1]:
+        value = view.outputs[0]  # it takes only matrices, so its rows are given their shape back
     # The affine steps are run again on an output of all zeros, and on one of all ones.
     shape = [n if d == layer.dim % value.ndim else 1 for d, n in enumerate(value.shape)]
     start = weight.new_zeros(shape) + (bias.constant.view(shape) if bias else 0)  # type: ignore[union-attr]

@@ -114,11 +114,10 @@ class MergingForward(WrappedMethod):
     def __init__(self, model: nn.Module, percents: Mapping[str, int], prefix: int) -> None:
         super().__init__(model, "forward")
         self.percents, self.prefix = dict(percents), prefix
-        self.resized = vars(model).get("forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with Merging(self.module, self.percents, self.prefix):
-            return (self.resized or self.__wrapped__)(*args, **kwargs)
+            return self.run(*args, **kwargs)
 
 
 def merges_tokens(model: nn.Module) -> bool:
@@ -132,7 +131,7 @@ def unmerged(model: nn.Module) -> Iterator[None]:
         yield
         return
     del vars(model)["forward"]
-    vars(model).update({"forward": merging.resized} if merging.resized else {})
+    vars(model).update({"forward": merging.inner} if merging.inner else {})
     try:
         yield
     finally:

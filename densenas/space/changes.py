@@ -14,11 +14,22 @@ Ranges = Annotated[str, Field(pattern=r"^\d{1,8}(-\d{1,8})?(,\d{1,8}(-\d{1,8})?)
 """Indices from 0, in order and with both ends included: `0-15,20,32-47`."""
 
 
+class Skip(Settings):
+    """What a block returns in place of running its code."""
+
+    constant: str
+    """The path, within the block, of the removed layer whose bias that is."""
+    items: Annotated[int, Field(ge=1, le=8)] | None = None
+    """The length of the tuple, if it returns one. The other items are None."""
+
+
 class Change(Settings):
     """The steps are taken in the order of these fields."""
 
     baked: bool = False
     """Its weights stop being computed on each call, as under weight norm, and become parameters."""
+    unpacked: bool = False
+    """An `nn.MultiheadAttention` becomes four linear layers."""
     folded: str | None = None
     """The child that takes the module's place, since the rest only computes its weights.
     A junction keeps its concatenation, and has its gates folded into that child."""
@@ -41,6 +52,7 @@ class Change(Settings):
     moves: dict[str, dict[str, Any]] = Field(default={})
     """Those that build their module themselves, by name, each with its settings."""
     calls: list[Resize] = Field(default=[])
+    skipped: Skip | None = None
     merged: Annotated[int, Field(ge=1, le=50)] | Literal[100] | None = None
     """The percentage of tokens that go after the sum fed by this output layer of an attention."""
     prefix: NonNegativeInt = 0

@@ -23,6 +23,7 @@ from densenas.space.surgery import (
     narrowed_supernet,
     replace_layers,
     resize_calls,
+    skip_blocks,
 )
 from densenas.space.thin_layers import centre_window, resized
 from densenas.space.wiring import Wiring, junction_inputs
@@ -67,6 +68,7 @@ def extract(model: nn.Module, genotype: Genotype, *, fill: bool = True) -> nn.Mo
         narrow(network, changes)
         replace_layers(network, changes, fill=fill)
         resize_calls(network, changes)
+        skip_blocks(network, changes)
         merge_tokens(network, changes)
         adapt_to_library(network, model, changes)
     mark_origin(network, origin_of(model))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from densenas.graph.attributes import is_size
-from densenas.graph.layer import PLAIN_LAYERS
+from densenas.graph.layer import PLAIN_LAYERS, is_transposed_linear
 from densenas.graph.sized_calls import Resize, ResizedMethod
 from densenas.graph.token_merging import MergingForward
 from densenas.space.aliasing import mutates_input
@@ -17,8 +17,10 @@ from densenas.space.baking import bake, computes_weights
 from densenas.space.changes import Change, indices, spans
 from densenas.space.genotype import GenotypeError
 from densenas.space.junction import Junction
-from densenas.space.thin_layers import Constant, Joined, thinned
+from densenas.space.skipping import SkippedForward
+from densenas.space.thin_layers import Constant, Joined, linear, thinned
 from densenas.space.tracing import trace
+from densenas.space.unpacked_attention import UnpackedAttention, can_unpack, leave_nested_tensors
 
 Changes = Mapping[str, Change]
 REPLACEMENTS: dict[str, Callable[[nn.Module, dict[str, Any]], nn.Module]] = {}
@@ -57,6 +59,10 @@ def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> 
             if not computes_weights(module := _module(model, path)):
                 raise _misfit(path, "has no weight norm or other parametrisation")
             bake(module)
+        if change.unpacked:
+            if not can_unpack(packed := _module(model, path)):
+                raise _misfit(path, "is no plain nn.MultiheadAttention")
+            new[id(packed)] = UnpackedAttention(packed)  # type: ignore[arg-type]
         if change.folded or change.removed or change.rank or change.full or change.pointwise:
             module = _module(model, path)
             new[id(module)] = _replacement(module, path, change, fill)
@@ -67,6 +73,7 @@ def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> 
             new[id(module)] = REPLACEMENTS[name](new.get(id(module), module), settings)
     for module in list(model.modules()):
         module._modules |= {name: new.get(id(old), old) for name, old in module._modules.items()}
+    leave_nested_tensors(model)
 
 
 def resize_calls(model: nn.Module, changes: Changes) -> None:
@@ -81,6 +88,15 @@ def resize_calls(model: nn.Module, changes: Changes) -> None:
             if not callable(getattr(type(module), name, None)):
                 raise _misfit(path, f"has no method '{name}'")
             vars(module)[name] = ResizedMethod(module, name, resizes)
+
+
+def skip_blocks(model: nn.Module, changes: Changes) -> None:
+    for path, change in changes.items():
+        if change.skipped:
+            if not isinstance(_module(model, f"{path}.{change.skipped.constant}"), Constant):
+                raise _misfit(path, f"cannot be skipped while '{change.skipped.constant}' remains")
+            block = _module(model, path)
+            vars(block)["forward"] = SkippedForward(block, change.skipped)
 
 
 def merge_tokens(model: nn.Module, changes: Changes) -> None:
@@ -123,6 +139,9 @@ def _replacement(module: Any, path: str, change: Change, fill: bool) -> nn.Modul
     if change.folded:
         folded = _module(module, change.folded)
         return folded.requires_grad_(any(p.requires_grad for p in module.parameters()))
+    if is_transposed_linear(module):
+        weight = nn.Parameter(module.weight.detach().T, module.weight.requires_grad)
+        module = linear(weight, module.bias).train(module.training)
     if type(module) not in PLAIN_LAYERS or getattr(module, "groups", 1) != 1:
         if change.removed:
             return nn.Identity()

@@ -100,10 +100,22 @@ class Constant(nn.Module):
             if loss or stride > 1:
                 sides[at] = (sides[at] - loss - 1) // stride + 1
         zeros = input.new_zeros([*input.shape[: -n - 1], self.width, *sides])
-        return zeros if self.bias is None else zeros + self.bias.view(-1, *[1] * n)
+        if self.bias is None:
+            return zeros
+        return zeros + (self.bias.view(-1, *[1] * n) if n else self.bias)
 
     def extra_repr(self) -> str:
         return str(self.width)
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """With copies of these parameters. `weight` is (outputs, inputs)."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    copy = weight.detach().clone(memory_format=torch.contiguous_format)
+    layer.weight = nn.Parameter(copy, weight.requires_grad)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+    return layer
 
 
 def resized(

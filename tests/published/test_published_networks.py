@@ -4,6 +4,7 @@ Those that need torchvision are skipped unless it is installed: `make test-publi
 """
 
 import copy
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -136,6 +137,28 @@ def test_it_shrinks_keeps_its_class_runs_at_another_size_and_reloads(name, tmp_p
     densenas.save(found.model, tmp_path / "small.safetensors")
     again = densenas.load(tmp_path / "small.safetensors", into=build(import_module(library)))
     torch.testing.assert_close(outputs(again, other), ours)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"),
+    [
+        ("torchvision", 1),
+        ("deit_tiny_distilled_patch16_224", 2),
+        ("vit_base_patch16_siglip_224", 0),
+        ("vit_relpos_small_patch16_224", None),
+        ("eva02_tiny_patch14_224", None),
+    ],
+)
+def test_tokens_merge_in_the_vits_whose_positions_are_only_added(name, prefix):
+    if name == "torchvision":
+        model = pytest.importorskip(name).models.VisionTransformer(96, 16, 3, 2, 32, 64)
+        torch.nn.init.normal_(model.heads.head.weight)
+    else:
+        model = pytest.importorskip("timm").create_model(name, img_size=96, depth=3, embed_dim=48)
+    x, rule = torch.randn(12, 3, 96, 96), {"budget": "90%", "cost": "macs", "moves": "tokens"}
+    with pytest.raises(densenas.DenseNASError, match="No net") if prefix is None else nullcontext():
+        changes = densenas.shrink(model.eval(), x, **rule).genotype.changes.values()
+        assert {change.prefix for change in changes if change.merged} == {prefix}
 
 
 def test_a_language_model_still_generates():

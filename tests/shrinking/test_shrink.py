@@ -287,7 +287,6 @@ def test_sequence_first_batches_are_not_divided():
     model = SequenceFirst().eval()
     found = shrink(model, list(torch.randn(16, 10, 4, 8)), budget="70%")
     assert found.model.layer.linear1.out_features < 64
-    assert "needs its heads to fill" in found.pinned["layer.self_attn.in_proj_weight"]
 
 
 class Opaque(nn.Module):

@@ -1,6 +1,7 @@
 """The model that is being shrunk: its working copy, and the networks that plans make of it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from densenas.graph.paths import Paths, ancestors, path_matcher
 from densenas.graph.running import call, placed_like
 from densenas.graph.tape import Op, record
 from densenas.graph.token_merging import merges_tokens, unmerged
+from densenas.graph.trials import attempt
 from densenas.shrinking.apply.call_sizes import resizes_for
 from densenas.shrinking.apply.changes import changes_of
 from densenas.shrinking.apply.masks import Fits, with_fits
@@ -31,7 +33,9 @@ from densenas.space.changes import Change, indices, spans
 from densenas.space.derived import extract, genotype_of, mark
 from densenas.space.genotype import Genotype
 from densenas.space.junction import Junction
+from densenas.space.skipping import skippable
 from densenas.space.surgery import replace_layers, resize_calls
+from densenas.space.unpacked_attention import can_unpack
 from densenas.space.wiring import Wiring
 
 
@@ -61,6 +65,8 @@ class Original:
         modules = [(path, m) for path, m in model.named_modules() if not protected(path)]
         if computing := [path for path, m in modules if self.bakes and computes_weights(m)]:
             self._begin_with(dict.fromkeys(computing, Change(baked=True)))
+        if self.bakes and (packed := self._packed_attentions(protected, device)):
+            self._begin_with(packed)
         if folds := self._folds(self.start, device):
             with torch.no_grad():  # brings computed kernels up to date
                 call(self.start, map_tensors(Tensor.clone, placed_like(model, inputs)))
@@ -82,11 +88,12 @@ class Original:
         changes = changes_of(plan)
         narrowed = extract(self.network.model, Genotype({}, changes=changes), fill=False)
         with unmerged(narrowed):
-            resizes = resizes_for(plan, narrowed, self.inputs)
-        for path, calls in resizes.items():
-            changes[path] = changes.get(path, Change()).but(calls=calls)
-        with unmerged(narrowed):
+            for path, calls in resizes_for(plan, narrowed, self.inputs).items():
+                changes[path] = changes.get(path, Change()).but(calls=calls)
             resize_calls(narrowed, changes)  # refuses what cannot be wrapped
+            removed = [path for path, change in changes.items() if change.removed]
+            for path, skip in skippable(narrowed, self.inputs, removed).items():
+                changes[path] = changes.get(path, Change()).but(skipped=skip)
         return Genotype({}, changes=changes, base=self.base)
 
     def built(self, plan: Plan, genotype: Genotype, fits: Fits, working: bool = False) -> nn.Module:
@@ -102,6 +109,21 @@ class Original:
 
     def _junctions(self) -> set[str] | None:
         return None
+
+    def _packed_attentions(
+        self, protected: Callable[[str], bool], device: torch.device
+    ) -> dict[str, Change]:
+        """Empty if the model reads their weights itself, or its library must be able to load it."""
+        modules = dict(self.start.named_modules())
+        paths = [path for path, module in modules.items() if path and can_unpack(module)]
+        paths = [path for path in paths if not protected(f"{path}.out_proj")]
+        if paths and not any(hasattr(module, "save_pretrained") for module in modules.values()):
+            changes = dict.fromkeys(paths, Change(unpacked=True))
+            with attempt(), torch.no_grad():
+                replace_layers(trial := working_copy(self.start, device), changes)
+                call(trial, map_tensors(Tensor.clone, self.inputs))
+                return changes
+        return {}
 
     def _folds(self, model: nn.Module, device: torch.device) -> dict[str, Change]:
         """Junctions lose their gates, and a block that is one layer in eval mode becomes it."""

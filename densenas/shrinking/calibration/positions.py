@@ -58,7 +58,9 @@ class Sample:
     def shortcut(self, reading: Reading) -> Tensor | float:
         """The other side of the layer's sum, in the units of the layer's output."""
         epilogue, other = reading.layer.epilogue, reading.shortcut
-        if epilogue is None or other is None or other.shape != self.shape or reading.layer.pooled:
+        if epilogue is None or other is None or reading.layer.pooled:
+            return 0.0
+        if other.numel() != self.shape.numel():
             return 0.0
         rows = channel_rows(other, reading.layer.dim).index_select(0, self.positions)
         return rows.float() * inverse_slope(epilogue.slope)

@@ -101,6 +101,8 @@ class Regression:
         error, self._level = self._wanted.clone(), torch.zeros_like(self._wanted[:, :1])
         for block in blocks:
             error -= block.features @ lowered(block.weight).mT
+        if not blocks:  # a dropped branch leaves its mean
+            self._level += (weights @ error)[:, None] * self._centred
         for done in range(self._rounds):
             gain = 0.0
             for block in blocks:
