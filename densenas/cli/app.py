@@ -10,7 +10,7 @@ import typer
 import densenas
 from densenas.cli import compressing, images, models, run_commands
 from densenas.cli.terminal import say
-from densenas.errors import DenseNASError, Diverged
+from densenas.errors import DenseNASError, Diverged, first_line, is_out_of_memory
 
 MISTAKE, FAULT = 2, 1
 
@@ -54,6 +54,10 @@ def execute(arguments: Sequence[str]) -> int:
         cause = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}"
         advice = "What was saved is intact: mend that, and repeat the command."
         return _fail(f"{cause}. {advice}", FAULT)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail(f"{first_line(error)}\nFree some memory, or give another --device.", FAULT)
 
 
 def main() -> None:

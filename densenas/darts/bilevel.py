@@ -1,11 +1,12 @@
 """The gradient of the validation loss with respect to α."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -55,8 +56,7 @@ class AlphaGradient:
         first, since the mean of the ranks' finished results would be another number.
         """
         weights, alphas = self.stepper.weights, self.alphas
-        # Fused attention has no second derivative.
-        with sdpa_kernel(SDPBackend.MATH), QuickSecondDerivatives():
+        with _twice_differentiable(self.stepper.model), QuickSecondDerivatives():
             training_loss = self._loss(self._call, {}, weight_batch)
         slopes = gradients(training_loss, list(weights.values()), create_graph=True)
         steps = ranks.mean([slope.detach() for slope in slopes])
@@ -77,3 +77,15 @@ class AlphaGradient:
 
     def _call(self, replaced: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         return functional_call(self.stepper.model, replaced, args, kwargs)
+
+
+@contextmanager
+def _twice_differentiable(model: nn.Module) -> Iterator[None]:
+    """Fused attention and cuDNN's recurrent layers have no second derivative."""
+    cudnn, was_enabled = torch.backends.cudnn, torch.backends.cudnn.enabled
+    cudnn.enabled = was_enabled and not any(isinstance(m, nn.RNNBase) for m in model.modules())
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        cudnn.enabled = was_enabled

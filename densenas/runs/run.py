@@ -18,7 +18,7 @@ from torch import nn
 from densenas.deploy.latency import sized
 from densenas.deploy.onnx_graph import require_onnx
 from densenas.digests import file_digest
-from densenas.errors import DenseNASError, first_line
+from densenas.errors import DenseNASError, first_line, is_out_of_memory
 from densenas.files import remove_partial_files, write_text
 from densenas.graph.running import mode, quiet_trial, seeded
 from densenas.runs import folder, user_code
@@ -75,7 +75,7 @@ class Run:
         if is_taught and self.config.weights is None and self.start is None:
             raise DenseNASError("Distillation needs a trained teacher. Add --weights FILE.")
         self.session.against = " against the teacher" if is_taught else ""
-        with seeded(0):  # so that data which a task draws at random is the same when a run resumes
+        with seeded(0, self.device):  # so that a task draws the same data when a run resumes
             return self.plugin.build(self._original, self.session.count)
 
     @cached_property
@@ -185,6 +185,8 @@ class Run:
             with mode(network, training=False), torch.no_grad(), quiet_trial():
                 task.batch_loss(network, batch)
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             cause = first_line(error)
             raise DenseNASError(f"The network does not fit the task's batches: {cause}") from error
 

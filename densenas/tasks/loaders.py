@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from typing import Any, TypeGuard
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -41,16 +42,23 @@ def epoch(loader: Iterable[Batch], seed: int, number: int) -> Iterator[Batch]:
     for holder in (loader, sampler, getattr(sampler, "whole", None)):
         if generator := getattr(holder, "generator", None):
             generator.manual_seed(seeds.getrandbits(32))
-    with seeded(seeds.getrandbits(32)):
+    with seeded(seeds.getrandbits(32), *_gpus_in_use()):
         batches = iter(altered(loader))
     for index in itertools.count():
-        with seeded(seeds.getrandbits(32)):
+        with seeded(seeds.getrandbits(32), *_gpus_in_use()):
             batch = next(batches, None)
         if batch is None and index == 0:
             raise DenseNASError("A data loader gave no batch. Check its size and drop_last.")
         if batch is None:
             return
         yield batch
+
+
+def _gpus_in_use() -> list[torch.device]:
+    """A loader may augment on one. To seed one that is not in use would start it."""
+    if torch.cuda.is_initialized():
+        return [torch.device("cuda", torch.cuda.current_device())]
+    return [torch.device("mps")] * torch.mps.device_count()
 
 
 def split(loader: Iterable[Batch]) -> tuple[Iterable[Batch], Iterable[Batch]]:

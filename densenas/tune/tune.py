@@ -6,9 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-import torch
-
-from densenas.errors import DenseNASError, Stopped
+from densenas.errors import DenseNASError, Stopped, is_out_of_memory
 from densenas.runs import folder
 from densenas.runs.configuration.overrides import Overrides
 from densenas.runs.session import OUT_OF_TIME_FILE, Session
@@ -22,7 +20,7 @@ from densenas.tune.study_spec import StudySpec
 WAIT_SECONDS = 0.5
 MOST_PUT_OFF = 3
 """One trial may be too large for this device. With this many, the device is full."""
-_MACHINE = re.compile(r"out of memory|allocate memory|ALLOC_FAILED|killed by signal|exited unexp")
+_MACHINE = re.compile(r"killed by signal|exited unexp")
 
 
 def tune(
@@ -101,7 +99,7 @@ def _machine_fault(error: BaseException | None) -> str | None:
     if error is None:
         return None
     text = str(error).partition("\n")[0]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _MACHINE.search(text):
+    if is_out_of_memory(error) or _MACHINE.search(text):
         return text or "out of memory"
     return _machine_fault(error.__cause__)
 

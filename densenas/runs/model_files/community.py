@@ -98,7 +98,8 @@ class Adapted(nn.Module):
 
 def _call_of(options: str) -> Any:
     if options not in _CALLS:
-        build(*json.loads(options), adapted=True)
+        architecture, arguments = json.loads(options)
+        build(architecture, arguments, adapted=True)
     return _CALLS[options]
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from densenas.errors import first_line
 from densenas.graph.copying import copied, require_rebuildable
-from densenas.graph.running import devices_of, mode, seeded
+from densenas.graph.running import devices_of, full_precision, mode, seeded
+from densenas.graph.trials import guarded
 from densenas.space.relaxing import frames
 from densenas.space.relaxing.call_tracker import CallTracker, LiveTexts
 from densenas.space.relaxing.calls import Decision, Trace, flatten
@@ -86,6 +87,8 @@ def rehearsal(model: nn.Module, training: bool) -> Iterator[None]:
             mode(model, training=training),
             seeded(0, *devices_of(model)),
             torch.enable_grad(),
+            full_precision(),
+            guarded(),
             warnings.catch_warnings(action="ignore"),
         ):
             yield

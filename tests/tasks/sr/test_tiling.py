@@ -246,3 +246,19 @@ def test_any_kind_of_module_may_be_frozen(habit):
     enlarge.expect(10**12)
     assert np.abs(enlarge(pixels).astype(int) - Enlarger(model, 2)(pixels)).max() <= 1
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("tile", [64, 150])
+def test_tiles_of_a_model_with_channel_attention_are_blended(tile):
+    """On a smooth picture, each tile has another mean, which this model paints."""
+    model = Filtering(lambda x, _: x.mean((2, 3), keepdim=True).expand_as(x))
+    ramp = np.add.outer(np.linspace(0, 127, 430), np.linspace(0, 127, 450)).astype(np.uint8)
+    enlarged = Enlarger(model, 2, tile)(ramp[..., None]).astype(int)
+    assert enlarged.shape == (860, 900, 1) and np.ptp(enlarged) > 40
+    assert max(np.abs(np.diff(enlarged, axis=axis)).max() for axis in (0, 1)) <= 2
+
+
+def test_blending_leaves_tiles_that_agree_as_they_are():
+    model = Filtering(lambda x, _: x + 0 * x.mean())
+    pixels = noise(230, 170)
+    assert (Enlarger(model, 2, 72)(pixels) == pixels.repeat(2, 0).repeat(2, 1)).all()

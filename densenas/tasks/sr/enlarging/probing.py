@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import DenseNASError
-from densenas.graph.running import mode, placed_like, quiet_trial
+from densenas.errors import DenseNASError, is_out_of_memory
+from densenas.graph.running import full_precision, mode, placed_like, quiet_trial
 
 MAX_REACH = 192
 """Stands in for the reach of a model that sees the whole image, as channel attention does."""
@@ -24,8 +24,8 @@ _STRIPS = [(1, 1), (4, 1), (16, 1), (1, 0.2), (1, 0.02)]
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Each layer gets its own mode back afterwards."""
-    with mode(model, training=False), torch.no_grad():
+    """Eval mode, without gradients or a GPU's TF32. Each layer gets its mode back afterwards."""
+    with mode(model, training=False), torch.no_grad(), full_precision():
         yield
 
 
@@ -42,6 +42,8 @@ def size_multiple(model: nn.Module, scale: int) -> int:
             with quiet_trial():
                 output = model(placed_like(model, noise(side)))
         except (RuntimeError, AssertionError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             outcomes.append(f"it fails with '{error!s:.200}'")
             continue
         shape = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -24,6 +24,9 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _UNSEEN = 1 / 16
 """The share of a level that a cut may change in noise. The margin is for harsher pictures."""
 
+_FADE = probing.MAX_REACH // 2
+"""No overlap is enough for a model that pools its whole tile, so tiles are blended over this."""
+
 _TORCH_TILE = 256
 _ONNX_TILE = 144
 """Its activations stay in the CPU's cache, which saves more than the extra overlap costs."""
@@ -98,26 +101,33 @@ class Enlarger:
         white = white_of(pixels)
         whole = self.tile is None and height * width <= _WHOLE_PIXELS
         rows, columns = (self._spans(length, whole, white) for length in (height, width))
+        held = np.empty((0, width * self.scale, channels), pixels.dtype)
         for row, (read_rows, keep_rows, write_rows) in enumerate(rows):
-            shape = write_rows.stop - write_rows.start, width * self.scale, channels
-            band = np.empty(shape, pixels.dtype)
+            band = np.empty((write_rows.stop - write_rows.start, *held.shape[1:]), pixels.dtype)
+            written = 0
             for done, (read, keep, write) in enumerate(columns, row * len(columns) + 1):
                 output = self._network(self._images(pixels[read_rows, read], white))
+                earlier, written = band[:, write.start : written].copy(), write.stop
                 _store(output[0, :, keep_rows, keep], white, band[:, write])
+                _fade_in(band[:, write].swapaxes(0, 1), earlier.swapaxes(0, 1), self.scale)
                 if progress:
                     progress(done, len(rows) * len(columns))
-            yield band
+            _fade_in(band, held, self.scale)
+            next_top = rows[row + 1][2].start if row + 1 < len(rows) else write_rows.stop
+            finished, held = np.split(band, [next_top - write_rows.start])
+            yield finished
 
     def _spans(self, length: int, whole: bool, white: int) -> list[tuple[slice, slice, slice]]:
         """Along one axis: what a tile reads, what is kept of its result, and where that goes."""
         overlap, grid = (0, 1) if whole else (self.overlap(white), self._cuts.grid)
         longest = length if whole else self.tile or min(max(4 * overlap, self._side), 512)
         step = rounded_up(math.ceil(length / math.ceil(length / longest)), grid)  # All alike.
+        fade = _FADE if overlap >= probing.MAX_REACH else 0
         spans = []
         for start, stop in pairwise([*range(0, length, step), length]):
-            first = max(start - overlap, 0)
-            keep = slice((start - first) * self.scale, (stop - first) * self.scale)
-            write = slice(start * self.scale, stop * self.scale)
+            first, last = max(start - overlap, 0), min(stop + fade, length)
+            keep = slice((start - first) * self.scale, (last - first) * self.scale)
+            write = slice(start * self.scale, last * self.scale)
             spans.append((slice(first, stop + overlap), keep, write))
         return spans
 
@@ -132,6 +142,13 @@ class Enlarger:
         with evaluating(self.model):
             output = self.model(self._layout(placed_like(self.model, torch.from_numpy(images))))
         return output.float().cpu().numpy()
+
+
+def _fade_in(new: np.ndarray, old: np.ndarray, scale: int) -> None:
+    """The first rows of `new` become a linear blend, from `old` to themselves."""
+    for number, row in enumerate(old):
+        share = (number + 0.5) / (_FADE * scale)
+        new[number] = np.rint(share * new[number] + (1 - share) * row)
 
 
 def _store(colour: np.ndarray, white: int, out: np.ndarray) -> None:

@@ -13,15 +13,16 @@ import numpy as np
 import pyvips
 from torch import nn
 
-from densenas.errors import DenseNASError
+from densenas.errors import DenseNASError, is_out_of_memory
 from densenas.files import remove_abandoned
+from densenas.graph.running import devices_of
 from densenas.tasks.sr.bicubic import Bicubic
 from densenas.tasks.sr.data.cache import Progress
 from densenas.tasks.sr.enlarging.provenance import claimed, disown
 from densenas.tasks.sr.enlarging.tiling import Enlarger
 from densenas.tasks.sr.formats.listing import SUFFIXES, find_images
 from densenas.tasks.sr.formats.reading import DecodedImage, read_picture
-from densenas.tasks.sr.formats.writing import WRITABLE, Encoder, check_writable
+from densenas.tasks.sr.formats.writing import WRITABLE, PictureWriter, check_writable
 
 ModelFor = Callable[[Path], nn.Module]
 """Gives the model for an input file: the same object whenever it is the same model."""
@@ -116,7 +117,7 @@ def _upscale_folder(
 def _upscale_files(files: list[_File], result: Upscaled, count: Callable[[], None]) -> None:
     """While the network works on one file, the next is decoded and the last is encoded."""
 
-    def attempt(file: _File, step: Callable[[], Encoder | None]) -> Encoder | None:
+    def attempt(file: _File, step: Callable[[], PictureWriter | None]) -> PictureWriter | None:
         try:
             with _explained(file):
                 return step()
@@ -124,7 +125,7 @@ def _upscale_files(files: list[_File], result: Upscaled, count: Callable[[], Non
             result.failed[file.source] = str(error)
             return None
 
-    def finish(file: _File, encoder: Encoder | None) -> None:
+    def finish(file: _File, encoder: PictureWriter | None) -> None:
         if encoder:
             with closing(encoder):
                 attempt(file, encoder.finish)
@@ -132,7 +133,7 @@ def _upscale_files(files: list[_File], result: Upscaled, count: Callable[[], Non
             result.written.append(file.target)
         count()
 
-    def begin(file: _File, picture: Future[DecodedImage]) -> Encoder:
+    def begin(file: _File, picture: Future[DecodedImage]) -> PictureWriter:
         return _begun(file, picture.result())
 
     if not files:
@@ -152,12 +153,12 @@ def _upscale_files(files: list[_File], result: Upscaled, count: Callable[[], Non
         finish_last()
 
 
-def _begun(file: _File, picture: DecodedImage, progress: Progress | None = None) -> Encoder:
+def _begun(file: _File, picture: DecodedImage, progress: Progress | None = None) -> PictureWriter:
     """An encoder that has been given every row."""
     check_writable(picture, file.enlarge.scale, file.target)
     _make_folder(file.target.parent)
     with ExitStack() as on_failure:
-        encoder = Encoder(picture, file.enlarge.scale, file.target)
+        encoder = PictureWriter(picture, file.enlarge.scale, file.target)
         on_failure.callback(encoder.close)
         for band in _bands(picture, file.enlarge, progress):
             encoder.add(band)
@@ -208,13 +209,15 @@ def _explained(file: _File) -> Iterator[None]:
         yield
     except FileExistsError:  # Something else has made it meanwhile.
         raise _taken(file.target) from None
-    except MemoryError as error:
-        raise DenseNASError(
-            f"{file.source} is too large for the memory. Cut it into parts."
-        ) from error
     except (pyvips.Error, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else " ".join(str(error).split())
         raise DenseNASError(f"{file.target} cannot be written: {cause}.") from error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        on_gpu = any(device.type != "cpu" for device in devices_of(file.enlarge.model))
+        advice = "Free the GPU, or add --device cpu" if on_gpu else "Cut it into parts"
+        raise DenseNASError(f"{file.source} is too large for the memory. {advice}.") from error
 
 
 def _taken(target: Path) -> DenseNASError:

@@ -66,7 +66,7 @@ def check_writable(picture: DecodedImage, scale: int, path: Path) -> None:
             raise DenseNASError(f"{path} cannot hold the picture's {what}. Write a {instead}.")
 
 
-class Encoder:
+class PictureWriter:
     """Takes the rows of `picture` enlarged by `scale`, and writes them to `path` on `finish`.
 
     The file keeps the colour space and the printed size, and no other metadata. Until `finish`
