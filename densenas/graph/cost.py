@@ -61,13 +61,19 @@ def _multi_adds(model: nn.Module, inputs: Any) -> int:
     # Fused attention and fused transformer layers hide their products from the counter.
     was_fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
+    # The counter hooks the gradient of a module's inputs, and fails on a view of a parameter.
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
+        for parameter in trainable:
+            parameter.requires_grad = False
         with mode(model, training=False), seeded(0, *devices_of(model)):  # noqa: SIM117
             with sdpa_kernel(SDPBackend.MATH), counter:
                 call(model, map_tensors(Tensor.clone, placed_like(model, inputs)))
         return counter.get_total_flops() // 2
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fused)
+        for parameter in trainable:
+            parameter.requires_grad = True
 
 
 def count(model: nn.Module, example: Any) -> Cost:

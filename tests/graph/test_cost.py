@@ -59,3 +59,16 @@ def test_each_token_counts_for_the_experts_that_it_meets(experts, device):
 
 def test_a_bilinear_layer_is_counted():
     assert count(nn.Bilinear(3, 4, 5), (torch.ones(2, 3), torch.ones(2, 4))).multi_adds == 2 * 60
+
+
+def test_a_layer_may_read_learned_queries():
+    class Queried(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries, self.layer = nn.Parameter(torch.ones(3)), nn.Linear(3, 2)
+
+        def forward(self, x):
+            return x + self.layer(self.queries.expand(len(x), -1))
+
+    assert count(model := Queried(), torch.ones(4, 2)).multi_adds == 24
+    assert model.queries.requires_grad
