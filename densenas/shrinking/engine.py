@@ -140,7 +140,7 @@ class Engine:
     @cached_property
     def statistics(self) -> dict[Layer, Statistics]:
         found = measure(self.dense, self._samples, self.measure, partial(self.report, "measure"))
-        # A layer that ran on no rows, as a mask head with no boxes does, would seem free to cut.
+        # A layer that no output depended on, such as an unchosen expert, would seem free to cut.
         for layer in set(self.dense.live_layers()) - found.keys():
             for group in self.network.dependency_groups:
                 if np.isin(group.units, [*layer.inputs, *layer.outputs]).any():

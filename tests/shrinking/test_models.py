@@ -242,6 +242,16 @@ def test_a_layer_that_ran_on_no_rows_is_not_cut_for_free(first):
     assert_same_state(small.rare.state_dict(), model.rare.state_dict())
 
 
+def test_a_branch_that_runs_but_is_never_selected_is_not_cut_for_free():
+    class Selecting(SecondStage):
+        def forward(self, x):
+            return torch.where(x[:, :1] > 6, self.rare(x), self.usual(x))
+
+    model = Selecting()
+    small = shrink(model, data(), budget="70%").model
+    assert_same_state(small.rare.state_dict(), model.rare.state_dict())
+
+
 class Conditioned(nn.Module):
     def __init__(self):
         super().__init__()

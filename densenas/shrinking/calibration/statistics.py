@@ -131,6 +131,7 @@ class _Tally:
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self._products, self._squares = Gram(), torch.zeros(())
         self.is_seen = False
+        """Whether some sample's output depends on the layer."""
 
     @torch.no_grad()
     def add(self, reading: Reading, gradient: Tensor, chunk: int) -> None:
@@ -141,7 +142,7 @@ class _Tally:
         self._add_curvature(gradient)
         if chunk >= self.quotas.chunks[layer] or not len(sample.positions):
             return
-        rows, self.is_seen = sample.features(reading), True
+        rows, self.is_seen = sample.features(reading), self.is_seen or bool(gradient.any())
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
