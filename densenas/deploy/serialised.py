@@ -60,9 +60,9 @@ def write_graph(graph: bytes, path: Path) -> None:
             proto, data = onnx.load_from_string(graph), path.with_name(f"{path.name}.data")
             for entry in (e for tensor in proto.graph.initializer for e in tensor.external_data):
                 entry.value = data.name if entry.key == "location" else entry.value
-            graph = proto.SerializeToString()
             with atomic(data) as partial_data:
                 shutil.copyfile(Path(folder, _WEIGHTS), partial_data)
+            graph = proto.SerializeToString()  # Only now, as the folder goes with the old one.
         partial.write_bytes(graph)
 
 
