@@ -63,6 +63,9 @@ class Merging(FunctionMode):
         self.keys: Any = None
         """Of the last attention: (batch, heads, n, width of a head)."""
         self.sizes: Tensor | None = None
+        self._operand: Any = None
+        """The right side of the last product by head, which before a softmax is the keys."""
+        self._logs: tuple[Tensor, Tensor] | None = None
 
     def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name == "scaled_dot_product_attention":
@@ -71,10 +74,10 @@ class Merging(FunctionMode):
             self.due = self.percents.get(id(args[1] if args[1:] else kwargs["weight"]), 0)
         elif name == "matmul" and args[1].ndim == 4:
             self._operand = args[1]
-        elif name == "softmax" and args[0].ndim == 4 and hasattr(self, "_operand"):
+        elif name == "softmax" and args[0].ndim == 4 and self._operand is not None:
             self.keys = self._operand.transpose(2, 3)
             if self.sizes is not None:
-                args = args[0] + self._log_sizes(args[0]), *args[1:]
+                args = args[0] + self._log_sizes(args[0], -1), *args[1:]
         elif name == "mean" and self.sizes is not None and args[0].ndim == 3:
             if (args[1] if args[1:] else kwargs.get("dim")) in (1, -2, (1,), [1]):
                 sizes = self.sizes[:, -args[0].shape[1] :]
@@ -99,13 +102,15 @@ class Merging(FunctionMode):
         if self.sizes is not None:
             if given.get("attn_mask") is not None or given.get("is_causal"):
                 raise DenseNASError("This model merges tokens, so its attention takes no mask.")
-            given["attn_mask"] = self._log_sizes(self.keys.transpose(2, 3))
+            given["attn_mask"] = self._log_sizes(self.keys, -2)
         return functional.scaled_dot_product_attention(**given)
 
-    def _log_sizes(self, like: Tensor) -> Tensor:
-        """(batch, 1, 1, the last size of `like`). Attention that pools may leave out the prefix."""
+    def _log_sizes(self, like: Tensor, dim: int) -> Tensor:
+        """(batch, 1, 1, `like`'s size along `dim`): attention that pools may omit the prefix."""
         assert self.sizes is not None
-        return self.sizes[:, -like.shape[-1] :].log().transpose(1, 2)[:, None].to(like.dtype)
+        if self._logs is None or self._logs[0] is not self.sizes:
+            self._logs = self.sizes, self.sizes.log().transpose(1, 2)[:, None]
+        return self._logs[1][..., -like.shape[dim] :].to(like.dtype)
 
 
 class MergingForward(WrappedMethod):
@@ -116,6 +121,11 @@ class MergingForward(WrappedMethod):
         self.percents, self.prefix = dict(percents), prefix
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it loses track of the state of a run
+            return torch.compiler.disable(self._run_merging)(*args, **kwargs)
+        return self._run_merging(*args, **kwargs)
+
+    def _run_merging(self, *args: Any, **kwargs: Any) -> Any:
         with Merging(self.module, self.percents, self.prefix):
             return self.run(*args, **kwargs)
 

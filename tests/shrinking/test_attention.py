@@ -178,4 +178,5 @@ def test_a_dropped_mlp_leaves_its_mean_and_what_follows_it_still_runs():
     model, x = Summed(), torch.randn(64, 8) + 3
     small = densenas.shrink(model, x, budget="10%", moves="branch").model
     torch.testing.assert_close(small.branch(x)[0], model.branch(x).mean(0), atol=0.1, rtol=0)
+    assert torch.compile(small, backend="eager")(x).equal(small(x))
     assert "tanh" not in {op.name for op in record(small, x, training=False).ops}

@@ -153,6 +153,7 @@ def test_the_result_saves_pickles_and_exports_with_a_free_batch(shrunk, tmp_path
     densenas.save(found.model, tmp_path / "small.safetensors")
     assert densenas.load(tmp_path / "small.safetensors", into=Encoder()).eval()(x).equal(expected)
     assert pickle.loads(pickle.dumps(found.model))(x).equal(expected)
+    assert torch.compile(found.model, backend="eager")(x).equal(expected)
     densenas.export(found.model, x[:1], file := tmp_path / "small.onnx", free_batch=True)
     (output,) = onnxruntime.InferenceSession(file).run(None, {"input": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(output), expected)
