@@ -85,12 +85,12 @@ def test_a_derived_model_survives_pickling():
     assert not loaded.train()(x).equal(loaded(x))
 
 
-def test_frozen_layers_and_their_statistics_stay():
+def test_frozen_layers_stay_in_a_search_and_protected_ones_in_a_repair():
     model = Net()
     frozen = nn.ModuleList([model.norm, model.last]).requires_grad_(False)
     supernet, problem = relaxed(model), task()
     densenas.search(supernet, problem, steps=3, device="cpu")
-    derived = densenas.derive(supernet, problem, threshold=1).model
+    derived = densenas.derive(supernet, problem, threshold=1, protect=["norm", "last"]).model
     assert_same_state(nn.ModuleList([derived.norm, derived.last]).state_dict(), frozen.state_dict())
 
 

@@ -37,7 +37,7 @@ class Rule(Settings):
     moves: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """What a budget may do, if not every move."""
     protect: tuple[str, ...] = ()
-    """The paths of modules that a budget must leave as they are. `*` and `?` are wildcards."""
+    """The paths of modules that must stay as they are. `*` and `?` are wildcards."""
     samples: Annotated[int, Field(ge=1, le=10**7)] = 512
     """The most samples on which to measure, repair and judge."""
     outputs: Kind | None = None
@@ -85,8 +85,8 @@ class Rule(Settings):
         if self.threshold is not None and self.cost != "params":
             raise ValueError("a cost goes with a budget, not with a threshold.")
         has_all_moves = self.moves in (None, ALL_MOVES_IN_FORMAT_2)
-        if self.threshold is not None and (self.protect or not has_all_moves):
-            raise ValueError("moves and protect go with a budget, not with a threshold.")
+        if self.threshold is not None and not has_all_moves:
+            raise ValueError("moves go with a budget, not with a threshold.")
         has_target = self.runtime != "torch" or self.input_size or self.target_device
         if has_target and self.cost != "latency":
             raise ValueError("a runtime, its device and an input size go with the cost 'latency'.")

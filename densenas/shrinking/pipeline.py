@@ -20,6 +20,7 @@ from densenas.errors import DenseNASError, OutOfMemory, is_out_of_memory
 from densenas.graph.copying import aliased, copied, require_rebuildable
 from densenas.graph.cost import Cost, count
 from densenas.graph.nested import tensors
+from densenas.graph.paths import path_matcher
 from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
@@ -97,6 +98,9 @@ class Shrinker:
             assert self.wiring is not None
             shares = self.wiring.shares()
             states = threshold_states(shares, rule.threshold)
+            protected = path_matcher(self.wiring.module, rule.protect, empty=False)
+            dense = self.wiring.dense().junctions
+            states |= {name: dense[name] for name in dense if protected(f"{name}.layer")}
             return self._adopted(self.wiring.genotype(states, shares), rule)
         with self._repeatable():
             if steps:

@@ -70,6 +70,12 @@ def test_a_budget_is_used_and_never_exceeded(trained, cost, tmp_path):
         assert shrinker.adopt(found.genotype).cost == found.cost
 
 
+def test_a_threshold_leaves_a_protected_junction_whole(trained):
+    states = densenas.derive(*trained, threshold=1, protect="*.0.layer3").genotype.junctions
+    assert set(states["blocks.0.layer3"].values()) == {"full"}
+    assert "cut" in states["blocks.1.layer3"].values()
+
+
 def test_an_impossible_budget_is_refused_with_the_smallest(trained):
     # Head, tail and fusions, and one pointwise connection for each of six layers.
     least = 168 + 660 + 78 + 2 * 150 + 6 * 42

@@ -105,9 +105,9 @@ def overlay(earlier: Overrides, later: Overrides) -> Overrides:
             f"{later['preset'].origin}: preset: the file is a run's whole configuration, and "
             "leaves a preset nothing to set."
         )
-    latency, displaced = ["runtime", "input_size"], []
+    latency, displaced = ["runtime", "input_size", "target_device"], []
     if value_of(later, "derive.threshold") is not None:
-        displaced += ["budget", "cost", "moves", "protect", *latency]
+        displaced += ["budget", "cost", "moves", *latency]
     if value_of(later, "derive.budget") is not None:
         displaced += ["threshold"]
     if value_of(later, "derive.cost", "latency") != "latency":
