@@ -14,9 +14,10 @@ from densenas.errors import DenseNASError
 from densenas.graph.sized_calls import Resize, ResizedMethod
 from densenas.sources.source import ModelSource, Size, in_unit_range, library
 from densenas.space import thin_layers
-from densenas.space.changes import Change
+from densenas.space.changes import Change, Skip
 from densenas.space.genotype import Genotype
 from densenas.space.host_libraries import ShrunkYolo
+from densenas.space.skipping import SkippedForward
 
 _KINDS = dict.fromkeys(("detect", "segment", "pose"), "detections") | {"classify": "classes"}
 _EXPORTING = {"export": True, "dynamic": True, "format": "onnx"}
@@ -35,7 +36,7 @@ def is_checkpoint(path: Path) -> bool:
 def _classes_of_shrunk_models() -> list[Any]:
     layers = [kind for kind in vars(thin_layers).values() if isinstance(kind, type)]
     layers = [kind for kind in layers if issubclass(kind, nn.Module)]
-    return [*layers, Genotype, Change, Resize, ResizedMethod, ShrunkYolo]
+    return [*layers, Genotype, Change, Resize, ResizedMethod, Skip, SkippedForward, ShrunkYolo]
 
 
 class UltralyticsSource(ModelSource):

@@ -33,13 +33,13 @@ class _Fronted(nn.Module):
     It is still the layer that writes the output, so code that folds a norm into it stays right.
     """
 
-    front: nn.Sequential
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self.front(input))
+    def forward(self: Any, input: Tensor) -> Tensor:  # TorchScript knows no super()
+        return self._conv_forward(self.front(input), self.weight, self.bias)
 
 
-class ThinLinear(_Fronted, nn.Linear): ...
+class ThinLinear(_Fronted, nn.Linear):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        return nn.functional.linear(self.front(input), self.weight, self.bias)
 
 
 class ThinConv1d(_Fronted, nn.Conv1d): ...
@@ -82,6 +82,8 @@ class Joined(nn.Module):
 class Constant(nn.Module):
     """What is left of a removed layer: its bias, or zero, in the shape of its output."""
 
+    sides: list[tuple[int, int]]
+
     def __init__(self, layer: Layer, *, bias: bool) -> None:
         super().__init__()
         self.width, self.sides = len(layer.weight), []
@@ -99,10 +101,10 @@ class Constant(nn.Module):
         for at, (loss, stride) in enumerate(self.sides):
             if loss or stride > 1:
                 sides[at] = (sides[at] - loss - 1) // stride + 1
-        zeros = input.new_zeros([*input.shape[: -n - 1], self.width, *sides])
+        zeros = input.new_zeros(list(input.shape[: -n - 1]) + [self.width] + sides)  # noqa: RUF005
         if self.bias is None:
             return zeros
-        return zeros + (self.bias.view(-1, *[1] * n) if n else self.bias)
+        return zeros + (self.bias.view([-1] + [1] * n) if n else self.bias)
 
     def extra_repr(self) -> str:
         return str(self.width)

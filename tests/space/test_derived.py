@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from densenas import DenseNASError, Genotype, Junction, extract
 from densenas.graph.cost import Cost, count
 from densenas.search_spaces.crdn import CRDN
+from densenas.space.changes import Change
 from densenas.space.derived import untrained
 from densenas.space.wiring import Wiring
 
@@ -134,3 +135,21 @@ def test_a_genotype_that_does_not_fit_is_refused(states, message):
 def test_a_model_with_no_junction_is_sent_to_relax():
     with pytest.raises(DenseNASError, match=r"densenas\.relax"):
         Wiring(nn.Sequential(nn.Linear(2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_every_thin_layer_can_be_scripted():
+    def network():
+        convolutions = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
+        return nn.Sequential(*convolutions, nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6))
+
+    forms = {
+        "rank": {"0": Change(rank=2), "1": Change(rank=2, split=True), "4": Change(rank=2)},
+        "connection": {"2": Change(full="0-1,4", pointwise="6-7"), "5": Change(full="1-3")},
+        "branch": {"3": Change(removed=True), "5": Change(removed=True)},
+        "unread": {"3": Change(removed=True, unread=True)},
+    }
+    x = torch.randn(2, 8, 5, 6)
+    for changes in forms.values():
+        small = extract(network(), Genotype({}, changes=changes))
+        assert torch.jit.script(small)(x).equal(small(x))
