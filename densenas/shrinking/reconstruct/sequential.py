@@ -71,6 +71,7 @@ def repair(
     finally:
         for run in runs:
             run.close()
+        release_free_memory()
     return fits
 
 
