@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 IS_NEWER := $(shell $(PYTHON) -c 'import sys; print("yes" * (sys.version_info >= (3, 15)))')
 PIP := $(BIN)/python -m pip install --quiet $(if $(IS_NEWER),,--constraint constraints.txt)
 PUBLISHED := $(VENV)-published
-PUBLISHED_TESTS := tests/published tests/cli/test_shrinking.py tests/runs/test_saving.py $(wildcard tests/sources)
+PUBLISHED_TESTS := tests/published tests/cli/test_shrinking.py tests/runs/test_saving.py \
+	tests/accelerating/test_runtimes.py $(wildcard tests/sources)
 
 .PHONY: run test test-published lint benchmark
 
@@ -43,4 +44,5 @@ $(PUBLISHED)/.installed: pyproject.toml constraints.txt requirements-published.t
 	grep -v '^torch==' constraints.txt > $(PUBLISHED)/constraints.txt
 	$(PUBLISHED)/bin/python -m pip install --quiet --no-compile --editable ".[onnx,spandrel]" \
 		--requirement requirements-published.txt --constraint $(PUBLISHED)/constraints.txt
+	$(PUBLISHED)/bin/python -m pip install --quiet --no-deps openvino==2026.5.1  # without its telemetry
 	touch $@
