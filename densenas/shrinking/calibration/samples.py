@@ -26,6 +26,7 @@ from densenas.shrinking.calibration.drawing import (
     grouped,
     mixed_batches,
 )
+from densenas.shrinking.calibration.lengths import padded_alike
 from densenas.shrinking.calibration.positions import chunk_size
 from densenas.tasks import loaders
 from densenas.tasks.base import BaseTask, batch_size, items, not_finite, take_samples
@@ -103,12 +104,12 @@ class CalibrationSet:
         counts[0] = len(self.rows) - sum(counts)
         return [self.rows[a:b] for a, b in itertools.pairwise(np.cumsum([0, *counts]))]
 
-    def batched(self, rows: Iterable[DataRow], most: int) -> list[Any]:
+    def batched(self, rows: Sequence[DataRow], most: int) -> list[Any]:
         return list(self.on_demand(rows, most))
 
-    def on_demand(self, rows: Iterable[DataRow], most: int) -> Sequence[Any]:
+    def on_demand(self, rows: Sequence[DataRow], most: int) -> Sequence[Any]:
         """Batches in random order, so that the first few stand for all."""
-        batches = grouped(rows, most if self.divisible else 1)
+        batches = grouped(padded_alike(rows, most), most) if self.divisible else grouped(rows, 1)
         return JoinedOnDemand(random.Random(0).sample(batches, len(batches)))
 
     def training(self, held_out: Sequence[DataRow], size: int, seed: int) -> Iterator[Any]:
