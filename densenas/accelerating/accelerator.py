@@ -25,6 +25,7 @@ from densenas.deploy.runtimes.int8 import in_int8
 from densenas.graph.nested import tensors
 from densenas.shrinking.apply.original import working_copy
 from densenas.shrinking.calibration.drawing import DataRow
+from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.pipeline import Shrinker
@@ -62,14 +63,14 @@ class Accelerator:
         """Without an `example`, it is the task's or else the first sample."""
         self._model, self._data, self._options = model, data, options
         self._callbacks, self._on_best = callbacks, on_best
-        original = working_copy(model, torch.device("cpu"))
+        original = working_copy(model, torch.device("cpu")).float()
         self._samples = CalibrationSet(original, data, options.samples, options.seed)
         self._samples.held_out = HELD_OUT
         if example is None:
             example = data.example() if isinstance(data, BaseTask) else self._samples.few(1)
         self._example = filled(example)
         timed = sized(self._example, options.input_size)
-        self.bench = Bench(model, self._example, timed, ONNX_RUNTIMES[options.runtime])
+        self.bench = Bench(original, self._example, timed, ONNX_RUNTIMES[options.runtime])
         fitting, choosing, confirming = self._samples.three_parts()
         batches = self._batches(fitting[: CALIBRATION_RUNS * MOST_IN_A_BATCH], CALIBRATION_VALUES)
         self._feeds = list(map(self.bench.feed, batches[:CALIBRATION_RUNS]))
@@ -222,6 +223,7 @@ class Accelerator:
         raise self.bench.misfit("the data")
 
     def _report(self, stage: str, step: int, steps: int) -> None:
+        release_free_memory()
         for callback in self._callbacks:
             callback(Progress(stage, step, steps))
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from densenas.deploy.flat_model import FlatModel
 from densenas.deploy.latency import side_by_side
 from densenas.deploy.onnx_graph import flattened, onnx_graph
 from densenas.deploy.rewrites.structure import simplified
@@ -28,9 +29,9 @@ CLEARLY = 1.03
 
 class Bench:
     def __init__(self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime) -> None:
-        """Models are exported at `example`, and timed at `timed`."""
+        """Takes over `model`. Models are exported at `example`, and timed at `timed`."""
         self.runtime, self._example = runtime, example
-        self._flat = flat = flattened(model, example)
+        self._flat = flat = FlatModel(model, placed_like(model, example))
         self.graph = onnx_graph(flat, free_batch=True)
         """The model in float32, as PyTorch exports it."""
         if weights_folder(self.graph):
@@ -42,8 +43,8 @@ class Bench:
             self._output = flat.structured(*map(Tensor.clone, flat.inputs.values()))
         if not self.takes(timed):
             raise self.misfit("input_size")
-        self._float = self._runner(self.graph)
-        self.seconds = side_by_side(self._float, self._float, ROUNDS, SECONDS).dense_seconds
+        run = self._runner(self.graph)
+        self.seconds = side_by_side(run, run, ROUNDS, SECONDS).dense_seconds
 
     def exported(self, pruned: nn.Module) -> ir.Model:
         graph = onnx_graph(flattened(pruned, self._example), free_batch=True, like=self.graph)
@@ -87,7 +88,7 @@ class Bench:
 
     def speed_up(self, graph: bytes, over: bytes | None = None) -> float:
         """Over float32, unless another graph is given."""
-        other = self._float if over is None else self._runner(over)
+        other = self._runner(over or self.graph)
         return side_by_side(self._runner(graph), other, ROUNDS, SECONDS).speed_up
 
     def _runner(self, graph: bytes) -> Callable[[], object]:

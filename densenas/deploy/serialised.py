@@ -25,12 +25,12 @@ def weights_folder(graph: bytes) -> str:
     return folder.name if folder else ""
 
 
-def serialised(model: Any) -> SerialisedModel:
+def serialised(model: Any, most_bytes: int | None = None) -> SerialisedModel:
     """Of an `onnx_ir.Model`, without the exporters' notes, which name the user's files."""
     import onnx_ir as ir
 
     folder, weights = None, [value.const_value for value in model.graph.initializers.values()]
-    if sum(weight.nbytes for weight in weights) > MOST_BYTES:
+    if sum(weight.nbytes for weight in weights) > (most_bytes or MOST_BYTES):
         folder = TemporaryDirectory()
         ir.external_data.unload_from_model(model, folder.name, _WEIGHTS, size_threshold_bytes=1024)
     else:

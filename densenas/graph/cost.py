@@ -20,10 +20,17 @@ Measure = Literal["params", "multi_adds"]
 
 @dataclass(frozen=True)
 class Cost:
-    """Parameters, and the MACs of convolutions and matrix products for one input."""
+    """Parameters, and the MACs of convolutions and matrix products for one input.
 
-    params: int
-    multi_adds: int
+    >>> Cost(10, 200) + Cost(params=5)
+    Cost(params=15, multi_adds=200)
+    """
+
+    params: int = 0
+    multi_adds: int = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.params + other.params, self.multi_adds + other.multi_adds)
 
     def __getitem__(self, measure: Measure) -> int:
         return self.params if measure == "params" else self.multi_adds

@@ -9,9 +9,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from densenas.deploy.onnx_graph import session
+from densenas.deploy.serialised import serialised
 
 Feed = Mapping[str, np.ndarray]
 """The inputs of one run, by name."""
+
+HELD_WEIGHTS = 2**26
+"""Above so many bytes a session maps its weights from a file, which spares three copies."""
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
@@ -120,17 +124,16 @@ def observed(
     model: ir.Model, values: Iterable[ir.Value], feeds: Iterable[Feed]
 ) -> Iterator[dict[ir.Value, Any]]:
     """What `values` hold in each run."""
-    graph, values, proto = model.graph, list(dict.fromkeys(values)), ir.to_proto(model)
+    graph, values, probe = model.graph, list(dict.fromkeys(values)), model.clone()
     inner = [x for x in values if not x.is_graph_input()]
-    for value in inner:
-        if not value.is_graph_output():
-            proto.graph.output.add(name=value.name)
-    runtime = session(proto.SerializeToString())
-    del proto
+    twins = ir.convenience.create_value_mapping(probe.graph)
+    probe.graph.outputs.extend(twins[str(x.name)] for x in inner if not x.is_graph_output())
+    runtime = session(saved := serialised(probe, HELD_WEIGHTS))
     for feed in feeds:
         given = {x: feed[str(x.name)] for x in graph.inputs}
         made = runtime.run([x.name for x in inner], {x.name: given[x] for x in given})
         yield {x: given[x] for x in values if x in given} | dict(zip(inner, made, strict=False))
+    del runtime, saved  # in this order, since the session maps the weights' file
 
 
 def same_outputs(model: ir.Model, original: ir.Model, feed: Feed) -> bool:
