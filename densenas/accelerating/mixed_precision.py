@@ -1,4 +1,4 @@
-"""Which nodes of a graph run in 8 bits, and in which form: by the stopwatch and by the outputs."""
+"""Which nodes of a graph run in 8 bits, and in which form: by measured time and quality."""
 
 import bisect
 import time

@@ -37,7 +37,7 @@ def guarded() -> Iterator[None]:
 
 @contextmanager
 def attempt() -> Iterator[None]:
-    """As `guarded`, and the model's errors are passed over. A want of memory is not the model's."""
+    """As `guarded`, and the model's errors are passed over. Running out of memory is raised."""
     try:
         with guarded():
             yield

@@ -1,4 +1,4 @@
-"""Which shipped model suits a file, by its compression and by that of its earlier lives."""
+"""Which shipped model suits a file, by its compression and by traces of an earlier JPEG."""
 
 import os
 from contextlib import suppress

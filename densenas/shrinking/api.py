@@ -1,4 +1,4 @@
-"""`shrink` and `derive`: the library's fronts on a `Shrinker`."""
+"""`shrink` and `derive`: the public entry points to a `Shrinker`."""
 
 import warnings
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def shrink(
 
     Args:
         data: a task, or any iterable of unlabelled batches. A dict is passed by keyword. A tuple
-            fills the required arguments of `forward`, and its other items are passed over.
+            fills the arguments of `forward`, and what looks like a label is passed over.
         budget: a share (`"50%"`), a count (`"200K"`) or a time (`"20ms"`).
         max_drop: in place of a budget, what the cheapest network may lose, in the unit of the
             task's metric or else of the kind of output: 0.01 is one point of accuracy.

@@ -76,7 +76,7 @@ class _Exchange:
                 if node in self._alive:
                     junction = wiring.junctions[name]
                     costs = _parameters(junction, source)
-                    # What a source costs behind a bottleneck depends on that one's rank.
+                    # What a source costs in a factorised layer depends on that layer's rank.
                     rank = self.changes.get(f"{name}.layer", Change()).rank
                     kind = costs, junction.has_pointwise, rank and name
                     groups.setdefault(kind, []).append((name, source))

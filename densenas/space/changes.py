@@ -46,9 +46,9 @@ class Change(Settings):
     pointwise: Ranges | None = None
     """Those that it reads through the centre tap. With neither, it reads all in full."""
     rank: PositiveInt | None = None
-    """The channels of a bottleneck: the kernel writes them, and a 1×1 reads them."""
+    """The channels between two low-rank factors: the kernel writes them, and a 1×1 reads them."""
     split: bool = False
-    """The last side of the kernel comes behind the bottleneck: a 3×1 writes it, a 1×3 reads it."""
+    """The last side of the kernel goes to the second factor: a 3×1, and then a 1×3."""
     moves: dict[str, dict[str, Any]] = Field(default={})
     """Those that build their module themselves, by name, each with its settings."""
     calls: list[Resize] = Field(default=[])

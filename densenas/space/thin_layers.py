@@ -144,9 +144,9 @@ def centre_window(layer: Conv) -> list[slice] | None:
 def thinned(
     layer: Layer, full: Runs, pointwise: Runs, rank: int | None, *, split: bool, fill: bool
 ) -> nn.Module:
-    """`layer` over some of its channels, and through a bottleneck of `rank` channels.
+    """`layer` over some of its channels, and factorised through `rank` channels.
 
-    Without `fill` the factors of a bottleneck are left at zero, for weights that are yet to load.
+    Without `fill` the low-rank factors are left at zero, for weights that are yet to load.
     """
     dim = -1 if isinstance(layer, nn.Linear) else 1 - layer.weight.ndim
     parts: list[nn.Module] = []
@@ -170,13 +170,13 @@ def thinned(
 
 
 def of_low_rank(weight: Tensor, rank: int, split: bool) -> Tensor:
-    """The nearest weight that such a bottleneck computes."""
+    """The nearest weight that such a factorisation computes."""
     first, second = _factors(weight, rank, split, True)
     return torch.einsum("or...,rc...->oc...", second, first).contiguous()
 
 
 def _factors(weight: Tensor, rank: int, split: bool, fill: bool) -> tuple[Tensor, Tensor]:
-    """The weight before a bottleneck, and the one behind it."""
+    """The weights of the first low-rank factor and of the second."""
     side = weight.shape[-1] if split else 1
     matrix = (weight.movedim(-1, 1).flatten(0, 1) if split else weight).flatten(1)
     left, right = matrix.new_zeros(len(matrix), rank), matrix.new_zeros(rank, matrix.shape[1])

@@ -95,7 +95,7 @@ def _attempt(trial: Trial, study: Study, plan: StudySpec, session: Session) -> s
 
 
 def _machine_fault(error: BaseException | None) -> str | None:
-    """A want of memory, or a killed worker, also behind an error that was raised because of it."""
+    """Running out of memory, or a killed worker, also as the cause of another error."""
     if error is None:
         return None
     text = str(error).partition("\n")[0]

@@ -1,4 +1,4 @@
-"""What a new form of a layer loses to calls and to traffic, guessed without a stopwatch."""
+"""What a new form of a layer loses to calls and to traffic, estimated without timing it."""
 
 from densenas.graph.layer import Layer
 from densenas.graph.network import Network

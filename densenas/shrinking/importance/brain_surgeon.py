@@ -23,7 +23,7 @@ class Sensitivity:
         self.means, self.scale = list[Tensor](), 1.0
         """The real loss over the estimated one, beside that of the other layers."""
         self.tails: dict[bool, np.ndarray] = {}
-        """The loss of a bottleneck by its rank from 0, for a plain one and for a split one."""
+        """The loss of a low-rank factorisation by its rank from 0, plain and split."""
         may_split = layer.may_split and len(statistics.blocks) == 1
         while statistics.blocks:  # so that each covariance is freed as its inverse is made
             indices, mean, covariance = statistics.blocks.pop(0)

@@ -62,7 +62,7 @@ class Example:
         return named
 
     def resized(self, sizes: list[int] | None = None, *, batch: int | None = None) -> "Example":
-        """Other values, with the largest tensor at these spatial sizes and the rest in step."""
+        """Other values, with the largest tensor at these spatial sizes and the rest to scale."""
         old = self.sizes
         old_batch = max(self.tensors, key=Tensor.numel).shape[:1]
 
