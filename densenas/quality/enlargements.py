@@ -25,6 +25,9 @@ denser. Set by the PSNR that rounded weights cost at ×2 and ×4."""
 PICTURE_PIXELS = 128**2
 """A smaller input is a patch. A flat one has next to no error of its own, which a whole picture
 never has, so its error is drawn towards the mean of all the samples."""
+SMOOTHER_PICTURES = 0.5
+"""Of the drop, added to its interval. The same change costs a smooth picture more: an int8 IMDN
+that is estimated at 0.086 dB on DIV2K loses 0.083 there, and 0.18 on T91."""
 LEAST_ERROR = 1 / 12 / 255**2
 """That of rounding to 8 bits, for values from 0 to 1."""
 
@@ -88,6 +91,9 @@ class Enlargements(Measure[_Picture]):
         changes, errors, wholeness = statistics.T
         errors = errors.mean().lerp(errors, wholeness).clamp_min(self.least_error)
         return 10 * (1 + changes / errors).log10()[:, None]
+
+    def unseen(self, statistics: Tensor) -> float:
+        return SMOOTHER_PICTURES * float(self.pooled(statistics).mean())
 
     def drop(self, means: Tensor) -> Tensor:
         return means[..., 0]

@@ -78,7 +78,7 @@ class Measure(ABC, Generic[Reference]):
         """From (..., k) to (...), so that many resamplings are one call."""
 
     def unseen(self, statistics: Tensor) -> float:
-        """What rare losses may add to the drop, though none is among so few samples."""
+        """What may add to the drop, though the samples do not show it."""
         return 0.0
 
     def agreement(self, statistics: Tensor) -> float | None:

@@ -126,6 +126,8 @@ class QualityFloor:
         found = assessment.fidelity
         if self._halves or not found or not assessment.drop < self.max_drop < assessment.bound:
             return ""
+        if found.kind == "upscaling":  # More samples would not narrow its interval much.
+            return ""
         needed = found.samples_needed(self.max_drop) / HELD_OUT[1]
         count = math.ceil(max(needed, 1.2 * self._samples.count))
         return f"{self._samples.count:,} samples are too few to tell. About {count:,} would do."
