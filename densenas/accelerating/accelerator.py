@@ -46,6 +46,9 @@ MOST_IN_A_BATCH = 16
 CONFIRMATIONS = 3
 """Each further one lets the confirming samples choose a little."""
 
+REWRITES_AT_MOST = 1.5
+"""Rewrites alone make no network this much faster, so a faster int8 need not be set beside them."""
+
 INT8_SHARE = 0.5
 """Of what may be lost, the most that int8 gets where pruning needs some too."""
 
@@ -101,38 +104,33 @@ class Accelerator:
     def quantise(self) -> None:
         """With no pruning. Where that does not pay, a note says why."""
         bench, floor = self.bench, self.floor
-        if (
+        if weighted_nodes(bench.model.graph):
+            self._search = PrecisionSearch(self._quantiser(bench.model), bench, floor, self._report)
+            self._offer_int8(self._search)
+        if self.best.speed_up < REWRITES_AT_MOST:
             self._offer("float32, rewritten", graph_bytes(bench.model), self._exact)
-            is not self.best
-        ):
-            self.candidates.pop()
-        if not weighted_nodes(bench.model.graph):
-            self.notes.append("It stays in float: it has no layer with an integer kernel.")
+        if (int8 := self._int8) is self.best:
             return
-        search = PrecisionSearch(self._quantiser(bench.model), bench, floor, self._report)
+        self._search, reason = None, "it has no layer with an integer kernel"
+        if int8 and int8.speed_up > CLEARLY and not floor.admits(int8.loss):
+            reason = f"int8 loses up to {int8.loss.bound:.2g}, and max_drop is {floor.max_drop:g}"
+        elif int8:
+            reason = f"{int8.name} is {int8.speed_up / self.best.speed_up:.2f} times as fast"
+        self.notes.append(f"It stays in float: {reason}.")
 
-        def offer(recipe: Recipe) -> Candidate:
-            graph = search.quantiser.written(recipe)
-            return self._offer("int8", graph, search.estimate(recipe), recipe, search.quantiser)
-
-        self._int8 = fastest = offer(search.fastest)
-        recipe, can_pay = search.fastest, fastest.speed_up > CLEARLY * self.best.speed_up
-        for _ in range(CONFIRMATIONS * can_pay):
+    def _offer_int8(self, search: PrecisionSearch) -> None:
+        """The fastest recipe, and then safer ones until one is within the floor."""
+        floor, recipe = self.floor, search.fastest
+        for _ in range(1 + CONFIRMATIONS):
+            graph, estimate = search.quantiser.written(recipe), search.estimate(recipe)
+            self._int8 = int8 = self._offer("int8", graph, estimate, recipe, search.quantiser)
+            if floor.admits(int8.loss) or int8.speed_up <= CLEARLY:
+                return
             # Aim lower by as much as the confirmation was worse than the estimate.
-            bound = floor.max_drop * min(1, search.estimate(recipe).bound / self._int8.loss.bound)
-            if (safer := search.within(0.9 * bound if self._int8.is_confirmed else bound)) is None:
-                break
-            recipe, self._int8 = safer, offer(safer)
-            if floor.admits(self._int8.loss):
-                break
-        if self.best is self._int8:
-            self._search = search
-        elif floor.admits(self._int8.loss) or not can_pay:
-            speed = f"{self._int8.speed_up / self.best.speed_up:.2f} times as fast"
-            self.notes.append(f"It stays in float: int8{' within max_drop' * can_pay} is {speed}.")
-        else:
-            lost = f"up to {self._int8.loss.bound:.2g}, and max_drop is {floor.max_drop:g}"
-            self.notes.append(f"It stays in float: int8 loses {lost}.")
+            share = 0.9 * estimate.bound / int8.loss.bound if int8.is_confirmed else 1
+            if (safer := search.within(share * floor.max_drop)) is None:
+                return
+            recipe = safer
 
     def prune(self, rule: Rule, device: str | torch.device) -> None:
         """After `quantise`. Statistics are measured once, for all candidates."""
