@@ -88,6 +88,8 @@ class Accelerator:
         self.candidates, self.notes = [self.best], list[str]()
         self._int8: Candidate | None = None
         self._search: PrecisionSearch | None = None
+        self._recipe = Recipe()
+        """That of `_int8`."""
         on_best(self.graph)
 
     def result(self, path: Path) -> Acceleration:
@@ -112,8 +114,10 @@ class Accelerator:
         if (int8 := self._int8) is self.best:
             return
         self._search, reason = None, "it has no layer with an integer kernel"
-        if int8 and int8.speed_up > CLEARLY and not floor.admits(int8.loss):
+        if int8 and int8.speed_up > CLEARLY and int8.loss.bound > floor.max_drop:
             reason = f"int8 loses up to {int8.loss.bound:.2g}, and max_drop is {floor.max_drop:g}"
+        elif int8 and not floor.admits(int8.loss) and int8.speed_up > CLEARLY:
+            reason = "there are too few samples to judge int8 by"
         elif int8:
             reason = f"{int8.name} is {int8.speed_up / self.best.speed_up:.2f} times as fast"
         self.notes.append(f"It stays in float: {reason}.")
@@ -124,8 +128,10 @@ class Accelerator:
         for _ in range(1 + CONFIRMATIONS):
             graph, estimate = search.quantiser.written(recipe), search.estimate(recipe)
             self._int8 = int8 = self._offer("int8", graph, estimate, recipe, search.quantiser)
-            if floor.admits(int8.loss) or int8.speed_up <= CLEARLY:
+            self._recipe = recipe
+            if int8.loss.bound <= floor.max_drop or int8.speed_up <= CLEARLY:
                 return
+            search.rejected.append(recipe)
             # Aim lower by as much as the confirmation was worse than the estimate.
             share = 0.9 * estimate.bound / int8.loss.bound if int8.is_confirmed else 1
             if (safer := search.within(share * floor.max_drop)) is None:
@@ -166,8 +172,7 @@ class Accelerator:
         search, self._search = self._search, None  # Its weights would add to pruning's memory.
         if search is None:
             return None, 0.0
-        bounds = (share * self.floor.max_drop for share in (INT8_SHARE, 1))
-        recipe = next(filter(None, map(search.within, bounds)))
+        recipe = search.within(INT8_SHARE * self.floor.max_drop) or self._recipe
         return recipe, search.estimate(recipe).bound
 
     def _offer(
@@ -189,7 +194,9 @@ class Accelerator:
         if pruned:
             macs = pruned.cost.multi_adds / max(pruned.dense_cost.multi_adds, 1)
             candidate = replace(candidate, name=f"{macs:.0%} of the MACs, {name}", macs=macs)
-        is_faster = candidate.speed_up > self.best.speed_up * (1 if self._pruned else CLEARLY)
+        # Of two pruned networks that are as fast, the one that loses less.
+        is_closer = self._pruned is not None and loss.drop < self.best.loss.drop
+        is_faster = candidate.speed_up > self.best.speed_up * CLEARLY ** (not is_closer)
         if is_faster and self.floor.admits(loss):
             loss = loss if loss is self._exact else self.floor.confirm(self.bench.as_module(graph))
             candidate = replace(candidate, loss=loss, is_confirmed=True)

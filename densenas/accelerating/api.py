@@ -101,7 +101,7 @@ def accelerate(
             search.quantise()
             try:
                 search.prune(rule, device)
-            except DenseNASError as error:
+            except Exception as error:  # The file so far is good, and must not be lost.
                 search.notes.append(f"It could not be pruned further. {first_line(error)}")
         except (KeyboardInterrupt, _OutOfTime) as stop:
             cause = "time ran out" if isinstance(stop, _OutOfTime) else "it was interrupted"
@@ -151,6 +151,8 @@ def export(
     checked = AccelerationOptions(**options)
     if isinstance(int8, bool):
         raise DenseNASError("int8 needs data to calibrate on. Give int8=task, or int8=batches.")
+    if checked.time_limit:
+        raise DenseNASError("time_limit goes with accelerate.")
     if int8 is None and options:
         raise DenseNASError(f"{', '.join(options)} goes with int8=task or int8=batches.")
     if int8 is not None and half:

@@ -56,7 +56,9 @@ class Bench:
 
     def takes(self, inputs: Any) -> bool:
         """Whether the sizes that the graph fixes are those of `inputs`."""
-        feed = self.feed(inputs)
+        return self._fits(self.feed(inputs))
+
+    def _fits(self, feed: Feed) -> bool:
         return all(
             len(sizes := x.shape or ()) == feed[str(x.name)].ndim
             and all(
@@ -77,7 +79,9 @@ class Bench:
 
         @wraps(self._flat.model.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            outputs = map(torch.from_numpy, run(self._named(args, kwargs)))
+            if not self._fits(feed := self._named(args, kwargs)):
+                raise self.misfit("the validation data")
+            outputs = map(torch.from_numpy, run(feed))
             made = dict(zip(map(id, tensors(self._output).values()), outputs, strict=True))
             return map_tensors(lambda old: made[id(old)], self._output)
 

@@ -30,6 +30,8 @@ class PrecisionSearch:
     ) -> None:
         self.quantiser, self._bench, self._floor, self._report = quantiser, bench, floor, report
         self.estimate = cache(self._estimate)
+        self.rejected: list[Recipe] = []
+        """By their confirmation. No recipe with fewer nodes in float is offered either."""
 
     @cached_property
     def fastest(self) -> Recipe:
@@ -48,7 +50,7 @@ class PrecisionSearch:
 
     def within(self, bound: float) -> Recipe | None:
         """The fastest recipe found that is estimated to lose at most `bound`."""
-        if self.estimate(self.fastest).bound <= bound:
+        if self._will_do(self.fastest, bound):
             return self.fastest
         # Single nodes in float cost conversions. A whole start in float costs only one.
         start = [[name] for name in self.quantiser.layers]
@@ -82,11 +84,13 @@ class PrecisionSearch:
             kept = self.fastest.float_nodes.union(*order[:count])
             return replace(self.fastest, float_nodes=kept)
 
-        def will_do(count: int) -> bool:
-            return self.estimate(recipe(count)).bound <= bound
-
-        count = bisect.bisect(range(len(order)), False, 1, key=will_do)
+        counts = range(len(order))
+        count = bisect.bisect(counts, False, 1, key=lambda n: self._will_do(recipe(n), bound))
         return recipe(count) if count < len(order) else None
+
+    def _will_do(self, recipe: Recipe, bound: float) -> bool:
+        is_rejected = any(recipe.float_nodes <= other.float_nodes for other in self.rejected)
+        return not is_rejected and self.estimate(recipe).bound <= bound
 
     @cached_property
     def _by_harm(self) -> list[list[str]]:

@@ -47,7 +47,7 @@ _SETTINGS: dict[str, tuple[str, Any, str, str]] = {
     "threshold": ("derive.threshold", float, "T", "Cut connections with a share under T."),
     "budget": ("derive.budget", str, "B", "A share of dense (33%), a count (200K) or 20ms."),
     "cost": ("derive.cost", str, "NAME", "What the budget counts: params, macs or latency."),
-    "runtime": ("derive.runtime", str, "NAME", "Where latency is measured: torch or onnx."),
+    "runtime": ("derive.runtime", str, "NAME", "Where latency is timed: torch, onnx, openvino."),
     "input_size": ("derive.input_size", str, "WxH", "The input at which latency is measured."),
     "moves": ("derive.moves", str, "A,B", "Of connection, width, heads, branch, rank, tokens."),
     "protect": ("derive.protect", list[str], "NAME", "A module to leave as it is. Repeatable."),

@@ -28,7 +28,9 @@ _MODEL = (
 _DATA = "A folder of pictures, a file of text (lines, CSV, TSV, JSONL), or batches as file.py:name."
 _COLUMN = "The column or key of the text, by name or number. Give it twice for pairs."
 _MAX_DROP = "What the result may lose: 0.01 is one point of accuracy."
-_OUTPUTS = "classes, tags, embeddings, next-token, detections or values. Default: by the model."
+_OUTPUTS = (
+    "classes, tags, embeddings, next-token, detections, upscaling or values. Default: by the model."
+)
 _SIZE = "The size of the pictures, or the length of text, for which to be fast."
 _PROTECT = "A module to leave as it is. Repeatable."
 
@@ -138,7 +140,7 @@ def shrink(
         str | None, Option(metavar="NAME", help="What to save: params (default), macs or latency.")
     ] = None,
     runtime: Annotated[
-        str | None, Option(metavar="NAME", help="Where latency is measured: torch or onnx.")
+        str | None, Option(metavar="NAME", help="Where latency is timed: torch, onnx, openvino.")
     ] = None,
     column: Columns = None,
     outputs: Outputs = None,

@@ -246,7 +246,20 @@ def _traced(
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(graph)
         passes.IdentityEliminationPass()(graph)
         _tie_again(graph.graph)
+        _name_sizes_apart(graph.graph)
         return serialised(graph), bool(caught)
+
+
+def _name_sizes_apart(graph: Any) -> None:
+    """Tracing can give two outputs' free sizes one name, which declares them equal."""
+    import onnx_ir as ir
+
+    given = {str(size) for x in graph.inputs for size in x.shape or ()}
+    for output in (y for y in graph.outputs if y.shape is not None):
+        output.shape = ir.Shape(
+            size if isinstance(size, int) or str(size) in given else f"{output.name}_{axis}"
+            for axis, size in enumerate(output.shape)
+        )
 
 
 def _tie_again(graph: Any) -> None:

@@ -77,6 +77,16 @@ def test_it_says_when_int8_alone_wins(classifier, tmp_path):
     assert "int8 alone wins" in str(fast)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_too_few_samples_change_nothing(classifier, tmp_path, count):
+    data, options = blobs(count)[0], {"max_drop": 0.01, "outputs": "classes"}
+    with pytest.warns(UserWarning, match="cannot tell"):
+        file = densenas.export(classifier, data[:1], tmp_path / "a.onnx", int8=data, **options)
+    with pytest.warns(UserWarning, match="cannot tell"):
+        small = densenas.shrink(classifier, data, **options)
+    assert (file.precision, small.cost) == ("float32", small.dense_cost)
+
+
 def test_ctrl_c_leaves_the_best_so_far(classifier, tmp_path):
     def interrupt(progress):
         if progress.stage == "measure":

@@ -162,13 +162,13 @@ def test_errors_that_make_up_for_each_other_beat_rounding_to_the_nearest():
         weight = torch.tensor(held[levels] * held[steps][:, None])
         return float((x @ (weight - model[0].weight.detach()).T).std())
 
-    assert weight_error() < 0.5 * weight_error(rough=True)
+    assert weight_error() < 0.5 * weight_error(time_only=True)
 
 
 @given(st.integers(2, 7), st.integers(0, 3), st.integers(8, 13), st.integers(8, 13))
 def test_a_stem_over_cells_gives_the_same_integers(kernel, padding, height, width):
     model, x = nn.Sequential(nn.Conv2d(3, 8, kernel, 2, padding)), torch.randn(4, 3, height, width)
-    calibrated = quantiser(model, x, rough=True)
+    calibrated = quantiser(model, x, time_only=True)
     plain, cells = (calibrated.written(Recipe(space_to_depth=on)) for on in (False, True))
     assert b"SpaceToDepth" in cells
     assert run(cells, x).equal(run(plain, x))
@@ -189,3 +189,32 @@ def test_mistakes_are_refused_and_write_nothing(tmp_path, options, problem):
     with pytest.raises(densenas.DenseNASError, match=problem):
         densenas.export(nn.Linear(2, 2), torch.rand(1, 2), tmp_path / "a.onnx", **options)
     assert not list(tmp_path.iterdir())
+
+
+class TwoSizes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fine, self.coarse = nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 3, 2, 1)
+
+    def forward(self, c5):
+        return (fine := self.fine(c5).relu()), self.coarse(fine).relu()
+
+
+class Twice(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (TwoSizes, (32, 6, 6)),
+        (lambda: Twice(64, 64, bias=False), (5, 64)),
+        (lambda: nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64)), (1,)),
+    ],
+)
+def test_odd_networks_are_quantised(tmp_path, make, shape):
+    model, x, file = make().eval(), torch.randn(64, *shape), tmp_path / "a.onnx"
+    assert densenas.export(model, x[:1], file, int8=x, max_drop=0.5).precision == "int8"
+    expected = model(x)[0].detach() if make is TwoSizes else model(x).detach()
+    assert (run(file, x) - expected).std() < 0.05 * expected.std()

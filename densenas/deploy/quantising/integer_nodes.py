@@ -32,8 +32,7 @@ def write_activation(x: ir.Value, extent: Range, only_for: Collection[ir.Node] |
 def write_static(layer: WeightedNode, weights: Rounded, extent: Range) -> None:
     """For an input that is rounded to `extent`."""
     node, zeros = layer.node, np.zeros(layer.outputs, np.int8)
-    if weights.bias.any() or layer.bias.any():
-        layer.bias = weights.bias
+    layer.bias = weights.bias
     parts = weights.levels, weights.steps, zeros
     set_input(node, 1, insert(node, "DequantizeLinear", *parts, axis=int(layer.is_transposed)))
     if node.op_type != "MatMul":
@@ -55,8 +54,7 @@ def write_dynamic(
     sums.producer().name, node.name = node.name, None
     sums = insert(node, "Cast", sums, to=ir.DataType.FLOAT)
     product = insert(node, "Mul", sums, insert(node, "Mul", step, weights.steps))
-    biased = insert(node, "Add", product, weights.bias) if weights.bias.any() else product
-    replace(layer.output, biased)
+    replace(layer.output, insert(node, "Add", product, weights.bias))
 
 
 def write_table(gather: ir.Node) -> None:

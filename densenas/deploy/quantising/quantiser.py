@@ -59,18 +59,20 @@ class Recipe:
 
 class Quantiser:
     def __init__(
-        self, model: ir.Model, feeds: Sequence[Feed], levels: int, *, rough: bool = False
+        self, model: ir.Model, feeds: Sequence[Feed], levels: int, *, time_only: bool = False
     ) -> None:
-        """`model` is `simplified`, and is left as it is. A `rough` file is only good to time."""
+        """`model` is `simplified`, and is left as it is. `time_only` is quick, and less exact."""
         self.model = rewritten(model, FOR_INTEGERS, feeds[0])
-        if not rough:
+        for layer in weighted_nodes(self.model.graph):
+            layer.bias = layer.bias  # Rounding needs one, and a MatMul's is a node of its own.
+        if not time_only:
             # Ranges come from other samples than scales, which fit their own too well.
             rescale(rescaled := self.model.clone(), feeds[::2], levels)
             self.model = rescaled if same_outputs(rescaled, model, feeds[-1]) else self.model
         self.layers = {str(layer.node.name): layer for layer in weighted_nodes(self.model.graph)}
         self.nodes = {str(node.name): node for node in self.model.graph}
         moments = {
-            name: InputMoments(layer, covariance=not (rough or layer.shares_weight))
+            name: InputMoments(layer, covariance=not (time_only or layer.shares_weight))
             for name, layer in self.layers.items()
         }
         nodes = [self.nodes[name] for name in self.integer_nodes(Recipe())]

@@ -55,7 +55,7 @@ def shape(value: ir.Value) -> tuple[int, ...]:
 def new_constant(node: ir.Node, array: Any) -> ir.Value:
     graph = node.graph
     assert graph is not None
-    names = (f"c{number}" for number in itertools.count(len(graph.initializers)))
+    names = (f"const.{number}" for number in itertools.count(len(graph.initializers)))
     name = next(name for name in names if name not in graph.initializers)
     value = ir.val(name, const_value=ir.tensor(np.asarray(array, order="C")))
     graph.register_initializer(value)

@@ -183,7 +183,7 @@ def _with_extra_gains(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
     """Products with 1 before linear layers whose inputs are pinned, each with its input."""
     groups, extra = ChannelGroups(graph), dict[ir.Value, ir.Value]()
     for layer in groups.layers:
-        if not layer.is_convolution and not groups.read_by(layer).any():
+        if not layer.is_convolution and len(read := groups.read_by(layer)) > 1 and not read.any():
             if (x := layer.input) not in extra:
                 extra[x] = insert(layer.node, "Mul", x, np.ones(shape(x)[-1], np.float32))
                 extra[x].type, extra[x].meta["shape"] = x.type, shape(x)

@@ -9,7 +9,9 @@ from densenas.deploy.runtimes.onnx import Feed, OnnxRuntime
 
 def in_int8(runtime: OnnxRuntime, recipe: Recipe) -> OnnxRuntime:
     def prepared(graph: bytes, feed: Feed) -> bytes:
-        return Quantiser(simplified(graph, feed), [feed], SAFE_LEVELS, rough=True).written(recipe)
+        return Quantiser(simplified(graph, feed), [feed], SAFE_LEVELS, time_only=True).written(
+            recipe
+        )
 
     twin = copy.copy(runtime)
     twin.name = (

@@ -16,16 +16,21 @@ from densenas.quality.fidelity import Fidelity
 from densenas.quality.judge import Judge
 from densenas.settings import Settings
 from densenas.shrinking.calibration.samples import CalibrationSet
-from densenas.tasks.base import BaseTask, batch_size, validate
+from densenas.tasks.base import BaseTask, batch_size, take_samples, validate
 from densenas.tasks.distillation import Distillation
+from densenas.text import counted
 
 HELD_OUT = 0.2, 0.35
 """The shares of the samples to choose by and to confirm on. The second narrows the interval."""
+
+FEWEST_SAMPLES = 3
+"""To confirm on. Fewer have no interval."""
 
 RANKING_SAMPLES = 12
 """Enough to tell which of two changes does more harm."""
 
 QUICK_TRIALS, FULL_TRIALS = 3, 3
+"""The most of each. A full one takes about five passes over the samples, and a quick one two."""
 FIRST_CUT, FINEST_CUT, DEEPEST_CUT = 0.25, 0.04, 3.0
 """A cut is −log of the share of the cost that stays."""
 
@@ -81,6 +86,7 @@ class QualityFloor:
             if not self._task_confirms and max_drop is not None:
                 halves = _halves(self.task)
                 self._halves = [(x, x.merit(validate(self._original, x))) for x in halves]
+        self._can_tell = self._task_confirms or sum(map(batch_size, confirming)) >= FEWEST_SAMPLES
         sizes = list(itertools.accumulate(map(batch_size, choosing)))
         self._ranking = 1 + sum(size < RANKING_SAMPLES for size in sizes)
         self._narrowing = math.sqrt(sizes[-1] / sum(map(batch_size, confirming or choosing)))
@@ -114,7 +120,9 @@ class QualityFloor:
         return Assessment(found.drop, found.high, found, metrics)
 
     def admits(self, assessment: Assessment) -> bool:
-        return assessment.bound <= self.max_drop
+        """Whatever changes the outputs needs enough samples for an interval."""
+        can_tell = assessment.fidelity is None or self._can_tell
+        return can_tell and assessment.bound <= self.max_drop
 
     def used(self, assessment: Assessment, before: float = 0.0) -> float:
         """The share that it takes of what may be lost, if `before` is lost already."""
@@ -123,14 +131,17 @@ class QualityFloor:
 
     def doubt(self, assessment: Assessment) -> str:
         """What to say of a candidate that may be within the floor, but cannot be shown to be."""
-        found = assessment.fidelity
+        found, count = assessment.fidelity, self._samples.count
+        if found and not self._can_tell:
+            least = math.ceil(FEWEST_SAMPLES / HELD_OUT[1])
+            return f"{counted(count, 'sample')} cannot tell. Give at least {least}, or better 500."
         if self._halves or not found or not assessment.drop < self.max_drop < assessment.bound:
             return ""
         if found.kind == "upscaling":  # More samples would not narrow its interval much.
             return ""
         needed = found.samples_needed(self.max_drop) / HELD_OUT[1]
-        count = math.ceil(max(needed, 1.2 * self._samples.count))
-        return f"{self._samples.count:,} samples are too few to tell. About {count:,} would do."
+        enough = math.ceil(max(needed, 1.2 * count))
+        return f"{count:,} samples are too few to tell. About {enough:,} would do."
 
     @cached_property
     def _confirmer(self) -> Judge:
@@ -177,11 +188,14 @@ def search_cuts(attempt: Callable[[float, bool], float]) -> None:
 
 
 def _halves(task: BaseTask) -> list[BaseTask]:
-    """Copies that validate on every other batch, or the task twice if it has no two batches."""
-    if len(list(itertools.islice(task.validation_batches(), 2))) < 2:
+    """Copies that validate on every other batch or sample. The task twice, if it has no two."""
+    some, axis = list(itertools.islice(task.validation_batches(), 2)), task.batch_axis
+    if sum(batch_size(batch, axis) for batch in some) < 2:
         return [task, task]
 
     def every_other(first: int) -> Iterator[Any]:
+        if len(some) == 1:
+            return iter([take_samples(some[0], slice(first, None, 2), axis)])
         return itertools.islice(task.validation_batches(), first, None, 2)
 
     halves = [copy.copy(task), copy.copy(task)]
