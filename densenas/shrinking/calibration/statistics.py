@@ -107,7 +107,11 @@ def measure(
             if is_out_of_memory(error) or (copies and not unfreezes):
                 raise
     release_free_memory()
-    return {layer: tallies.pop(layer).result() for layer in list(tallies) if tallies[layer].is_seen}
+    # Behind a weight that starts at zero, a layer with no gradient is untrained, and not unused.
+    weights = (x for name, x in dense.network.model.named_parameters() if name.endswith("weight"))
+    is_untrained = not all(weight.any() for weight in weights if weight.numel())
+    seen = [x for x, tally in tallies.items() if tally.has_rows and (tally.matters or is_untrained)]
+    return {layer: tallies.pop(layer).result() for layer in seen}
 
 
 def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
@@ -130,7 +134,7 @@ class _Tally:
         self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self._products, self._squares = Gram(), torch.zeros(())
-        self.is_seen = False
+        self.has_rows = self.matters = False
         """Whether some sample's output depends on the layer."""
 
     @torch.no_grad()
@@ -142,7 +146,8 @@ class _Tally:
         self._add_curvature(gradient)
         if chunk >= self.quotas.chunks[layer] or not len(sample.positions):
             return
-        rows, self.is_seen = sample.features(reading), self.is_seen or bool(gradient.any())
+        rows, self.has_rows = sample.features(reading), True
+        self.matters = self.matters or bool(gradient.any())
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
