@@ -172,7 +172,9 @@ class Accelerator:
         search, self._search = self._search, None  # Its weights would add to pruning's memory.
         if search is None:
             return None, 0.0
-        recipe = search.within(INT8_SHARE * self.floor.max_drop) or self._recipe
+        alone = search.estimate(self._recipe)
+        margin = alone.bound - alone.drop  # The interval is no loss, and is needed only once.
+        recipe = search.within(margin + INT8_SHARE * (self.floor.max_drop - margin)) or self._recipe
         return recipe, search.estimate(recipe).bound
 
     def _offer(

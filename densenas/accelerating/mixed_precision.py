@@ -16,6 +16,9 @@ from densenas.shrinking.search.floor import Assessment, QualityFloor
 SENSITIVITY_SECONDS = 25
 """After this, nodes that have not been told apart are kept in float or rounded together."""
 
+AS_FAST = 0.99
+"""Of the speed. Several changes are each allowed this, so it is tighter than `CLEARLY`."""
+
 NEGLIGIBLE = 0.015
 """A run of nodes that causes less than this share of the loss is not divided further."""
 
@@ -43,7 +46,7 @@ class PrecisionSearch:
             change["float_nodes"] = best.float_nodes.union(change.get("float_nodes", ()))
             other = self.quantiser.written(recipe := replace(best, **change))
             ratio = self._bench.speed_up(other, over=graph)
-            if ratio > CLEARLY or (CLEARLY * ratio > 1 and self._loss(other) < self._loss(graph)):
+            if ratio > CLEARLY or (ratio > AS_FAST and self._loss(other) < self._loss(graph)):
                 best, graph = recipe, other
         self._report("time", 1, 1)
         return best
