@@ -131,10 +131,9 @@ class Accelerator:
             self._recipe = recipe
             if int8.loss.bound <= floor.max_drop or int8.speed_up <= CLEARLY:
                 return
-            search.rejected.append(recipe)
-            # Aim lower by as much as the confirmation was worse than the estimate.
-            share = 0.9 * estimate.bound / int8.loss.bound if int8.is_confirmed else 1
-            if (safer := search.within(share * floor.max_drop)) is None:
+            if int8.is_confirmed:
+                search.reject(recipe, floor.max_drop / int8.loss.bound)
+            if (safer := search.within(floor.max_drop)) is None:
                 return
             recipe = safer
 

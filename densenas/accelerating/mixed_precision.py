@@ -1,6 +1,7 @@
 """Which nodes of a graph run in 8 bits, and in which form: by measured time and quality."""
 
 import bisect
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -33,8 +34,7 @@ class PrecisionSearch:
     ) -> None:
         self.quantiser, self._bench, self._floor, self._report = quantiser, bench, floor, report
         self.estimate = cache(self._estimate)
-        self.rejected: list[Recipe] = []
-        """By their confirmation. No recipe with fewer nodes in float is offered either."""
+        self._most_loss = math.inf
 
     @cached_property
     def fastest(self) -> Recipe:
@@ -61,6 +61,14 @@ class PrecisionSearch:
         return max(
             found, key=lambda r: self._bench.speed_up(self.quantiser.written(r)), default=None
         )
+
+    def reject(self, recipe: Recipe, allowed: float) -> None:
+        """Its confirmation failed, and only the share `allowed` of its drop would have passed.
+
+        Later recipes must have a smaller loss, which goes with the square of small changes. To aim
+        at a smaller bound would overshoot, since part of an interval does not shrink with it.
+        """
+        self._most_loss = 0.9 * allowed**2 * self._steady_loss(recipe)
 
     def _changes(self) -> Iterator[dict[str, Any]]:
         layers, nodes = self.quantiser.layers, self.quantiser.nodes
@@ -92,8 +100,11 @@ class PrecisionSearch:
         return recipe(count) if count < len(order) else None
 
     def _will_do(self, recipe: Recipe, bound: float) -> bool:
-        is_rejected = any(recipe.float_nodes <= other.float_nodes for other in self.rejected)
-        return not is_rejected and self.estimate(recipe).bound <= bound
+        return self.estimate(recipe).bound <= bound and self._steady_loss(recipe) < self._most_loss
+
+    def _steady_loss(self, recipe: Recipe) -> float:
+        fidelity = self.estimate(recipe).fidelity
+        return fidelity.loss if fidelity else 0.0
 
     @cached_property
     def _by_harm(self) -> list[list[str]]:

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from densenas.accelerating.bench import Bench
 from densenas.deploy.onnx_graph import traced_graph
 from densenas.deploy.quantising.quantiser import SAFE_LEVELS, Quantiser, Recipe
 from densenas.deploy.rewrites.structure import simplified
+from densenas.shrinking.search.floor import QualityFloor
 
 pytestmark = pytest.mark.usefixtures("fewer_bytes_are_faster")
 
@@ -91,6 +93,22 @@ def test_only_the_layer_that_cannot_be_rounded_stays_in_float(tmp_path):
     found = densenas.export(model, x[:1], file, int8=x, max_drop=0.1)
     assert [name.split("/")[-2] for name in found.best.float_layers] == ["fragile"]
     assert error(file, model, torch.randn(16, 32, 6, 6)) < 0.1
+
+
+def test_a_failed_confirmation_leads_to_a_safer_int8_and_not_to_float(tmp_path, monkeypatch):
+    confirm, bounds = QualityFloor.confirm, [0.11]
+
+    def unlucky_once(floor, network):
+        found = confirm(floor, network)
+        return replace(found, bound=bounds.pop()) if bounds else found
+
+    monkeypatch.setattr(QualityFloor, "confirm", unlucky_once)
+    x = torch.randn(64, 3, 8, 8)
+    found = densenas.export(Dense(), x[:1], tmp_path / "a.onnx", int8=x, max_drop=0.1)
+    rejected = found.candidates[1]
+    assert (rejected.loss.bound, found.precision) == (0.11, "int8")
+    assert found.fidelity.loss < rejected.loss.fidelity.loss
+    assert len(rejected.float_layers) < len(found.best.float_layers) < 5
 
 
 def test_what_would_be_ruined_is_written_in_float(tmp_path):
