@@ -65,10 +65,10 @@ class PrecisionSearch:
     def reject(self, recipe: Recipe, allowed: float) -> None:
         """Its confirmation failed, and only the share `allowed` of its drop would have passed.
 
-        Later recipes must have a smaller loss, which goes with the square of small changes. To aim
-        at a smaller bound would overshoot, since part of an interval does not shrink with it.
+        Later recipes must have that share of its loss. To aim at a smaller bound would overshoot,
+        since part of an interval does not shrink with the loss.
         """
-        self._most_loss = 0.9 * allowed**2 * self._steady_loss(recipe)
+        self._most_loss = 0.9 * allowed * self._steady_loss(recipe)
 
     def _changes(self) -> Iterator[dict[str, Any]]:
         layers, nodes = self.quantiser.layers, self.quantiser.nodes

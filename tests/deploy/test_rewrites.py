@@ -134,6 +134,30 @@ def test_rewrites_and_any_scales_leave_a_random_network_as_it_was(steps):
     assert_computes(graph, model, torch.randn(3, 3, 9, 8))
 
 
+class PooledStem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.layer, self.head = (
+            nn.Conv2d(3, 4, 3),
+            nn.Conv2d(4, 2, 1),
+            nn.Conv2d(6, 2, 1),
+        )
+
+    def forward(self, x):
+        x = functional.max_pool2d(self.stem(x).relu(), 2)
+        return self.head(torch.cat([x, self.layer(x)], 1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_rectified_source_can_be_centred_like_the_others():
+    model, x = PooledStem().eval(), torch.randn(2, 3, 8, 8)
+    apply(graph := graph_of(model, x, [0]), FOR_INTEGERS)
+    groups = ChannelGroups(graph.graph)
+    assert groups.shiftable[groups.read_by(groups.layers[-1])].all()
+    rescale(graph, [{"input": x.numpy()}], 64)
+    assert_computes(graph, model, torch.randn(3, 3, 8, 8))
+
+
 class ClassToken(nn.Module):
     def __init__(self, read):
         super().__init__()

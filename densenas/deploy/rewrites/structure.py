@@ -145,6 +145,21 @@ def norm_as_convolution(norm: ir.Node) -> None:
     substitute(norm, "Conv", x, weight, offset - gain * mean, group=len(gain))
 
 
+def centre_pooled_source(node: ir.Node) -> None:
+    """A stem's ReLU leaves it half the range that it shares with the signed sources beside it.
+
+    Behind a depthwise 1×1 that changes nothing, its channels can be given offsets as theirs are.
+    """
+    if node.op_type != "Concat" or attribute(node, "axis") != 1 or len(node.inputs) != 2:
+        return
+    source, other = operands(node)
+    if [getattr(x.producer(), "op_type", "") for x in (source, other)] == ["MaxPool", "Conv"]:
+        ones = np.ones((shape(source)[1], *[1] * (len(shape(source)) - 1)), np.float32)
+        same = insert(node, "Conv", source, ones, group=len(ones))
+        same.type, same.meta["shape"] = source.type, shape(source)
+        set_input(node, 0, same)
+
+
 def pooling_as_convolution(pool: ir.Node) -> None:
     """ONNX Runtime's integer average pooling is ten times slower than its depthwise kernel."""
     if pool.op_type != "AveragePool" or attribute(pool, "ceil_mode"):
@@ -185,4 +200,10 @@ def _is_tokenwise(node: ir.Node) -> bool:
 LESS_WORK = (pool_before_pointwise, compute_only_the_token_read)
 """Faster in any precision."""
 
-FOR_INTEGERS = (chain_concatenations, norm_as_convolution, mean_as_pooling, pooling_as_convolution)
+FOR_INTEGERS = (
+    chain_concatenations,
+    centre_pooled_source,
+    norm_as_convolution,
+    mean_as_pooling,
+    pooling_as_convolution,
+)
