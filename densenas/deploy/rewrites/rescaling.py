@@ -12,7 +12,7 @@ This is convex in log s. A channel's importance is what an error in it adds to t
 it, relative to the variance of their outputs.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,8 +42,10 @@ POWER = 8
 STEPS, RATE = 40, 0.3
 """Of Adam on log s, with a rate that falls to zero: enough for a factor of 400 either way."""
 
-FAINTEST = 1e-2
-"""A channel is believed to add at least this share of what the strongest adds to the readers."""
+FAINTEST, UNSEEN = 1e-2, 6.0
+"""A channel is believed to add at least this share of what the strongest adds to the readers, or
+UNSEEN / √n after only n values: one that is silent here may speak on other data. Without the
+second, rare pictures are clipped in DenseNet-121's last block."""
 
 EXTRA_NODE_GAIN = 2.0
 """A product that exists only to rescale costs time, so it must cut the noise by this factor."""
@@ -55,6 +57,8 @@ class Spread(NamedTuple):
     low: Tensor
     high: Tensor
     variance: Tensor
+    values: int
+    """How many were seen."""
 
 
 def rescale(model: ir.Model, feeds: Iterable[Feed], weight_levels: int) -> None:
@@ -124,7 +128,8 @@ class _Noise:
             numbers, weight = torch.from_numpy(groups.of[x].numbers), importance[x].sqrt()
             high, low = spreads[x].high - offset[numbers], offset[numbers] - spreads[x].low
             reach = high.maximum(low)
-            floor = (FAINTEST * (reach * weight).max() / (weight + 1e-30)).minimum(reach.max())
+            faintest = max(FAINTEST, UNSEEN / spreads[x].values ** 0.5)
+            floor = (faintest * (reach * weight).max() / (weight + 1e-30)).minimum(reach.max())
             parts = torch.full_like(high, place), numbers, high.maximum(floor), low, importance[x]
             columns.append(torch.stack([part.double() for part in parts]))
         places, numbers, self._high, self._low, self._importance = torch.cat(columns, 1)
@@ -196,19 +201,20 @@ def _spreads(
 ) -> dict[ir.Value, Spread]:
     axes = {x: axis for x, (axis, numbers) in groups.of.items() if numbers.any()}
     axes |= {layer.output: layer.axis for layer in groups.layers}
-    runs = defaultdict(list)
+    runs, counts = defaultdict(list), Counter[ir.Value]()
     for arrays in observed(model, axes, feeds):
         for value, array in arrays.items():
             x = torch.from_numpy(array).movedim(axes[value], 0)
             if x.numel():
                 x = x.reshape(len(x), -1)
+                counts[value] += x.shape[1]
                 squares = torch.linalg.vector_norm(x, dim=1) ** 2 / x.shape[1]
                 runs[value].append(torch.stack([x.amin(1), x.amax(1), x.mean(1), squares]))
     spreads = {}
     for value, each in runs.items():
         lows, highs, means, squares = torch.stack(each, 1).double()
         variance = (squares.mean(0) - means.mean(0) ** 2).clamp(min=0)
-        spreads[value] = Spread(lows.amin(0), highs.amax(0), variance)
+        spreads[value] = Spread(lows.amin(0), highs.amax(0), variance, counts[value])
     return spreads
 
 
