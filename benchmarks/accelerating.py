@@ -1,12 +1,13 @@
 """int8 and `accelerate` on published networks, beside ONNX Runtime's quantiser and NNCF.
 
 pip install timm transformers ultralytics openvino nncf
-python benchmarks/accelerating.py [--prune] [--keep DIR] [--only peers|onnx|openvino] [resnet18 ...]
+python benchmarks/accelerating.py [--prune] [--quick] [--keep DIR] [--only PART] [resnet18 ...]
 
 Without --prune it is `export(int8=)` on 512 samples, and with it `accelerate` on 1,000. Each file
 is made in a process of its own, on all cores, and scored on the test set. All are then timed in
 turns, for one sample on one thread, with a stopwatch that shares no code with densenas. --keep
-reuses the files that are in DIR. Use an idle machine. published.py describes the data.
+reuses the files that are in DIR. NNCF's accuracy-aware mode can take an hour, and --quick leaves it
+out. Use an idle machine. published.py describes the data.
 """
 
 import argparse
@@ -96,7 +97,7 @@ def make(name: str, network: Published, file: Path, write: Callable[[Path], obje
         file.with_suffix(".json").write_text(json.dumps(figures | {"file": file.name}))
 
 
-def make_peers(name: str, folder: Path) -> None:
+def make_peers(name: str, folder: Path, quick: bool) -> None:
     network, attends = NETWORKS[name](), name in ATTENDING
     graph = onnx_graph(flattened(network.model, example_of(network)), free_batch=False)
     feeds = [feed for batch in network.batches[:16] for feed in singly(batch)]
@@ -119,7 +120,7 @@ def make_peers(name: str, folder: Path) -> None:
         return file
 
     default, max_drop = make_nncf("default", peers.nncf_default), 0.1 if name == "imdn" else 1.0
-    if labelled := [(singly(x)[0], label) for x, label in network.labelled()]:
+    if not quick and (labelled := [(singly(x)[0], label) for x, label in network.labelled()]):
 
         def on_labels(file: Path) -> float:
             run = runner(file, torch.get_num_threads())
@@ -171,13 +172,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*")
     parser.add_argument("--prune", action="store_true")
+    parser.add_argument("--quick", action="store_true")
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--only", choices=["peers", "onnx", "openvino"], help="Make these alone.")
     args, context = parser.parse_args(), multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.networks or (PRUNED if args.prune else ALL).split():
             (folder := Path(args.keep or scratch, name)).mkdir(parents=True, exist_ok=True)
-            jobs = {"peers": partial(make_peers, name, folder)}
+            jobs = {"peers": partial(make_peers, name, folder, args.quick)}
             jobs |= {
                 x: partial(make_ours, name, folder, x, args.prune) for x in ("onnx", "openvino")
             }
