@@ -28,6 +28,7 @@ from densenas.shrinking.calibration.drawing import DataRow
 from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
+from densenas.shrinking.cost.meters import EstimatedLatency
 from densenas.shrinking.pipeline import Shrinker
 from densenas.shrinking.result import Derivation
 from densenas.shrinking.search.floor import HELD_OUT, Assessment, QualityFloor, search_cuts
@@ -35,7 +36,7 @@ from densenas.tasks.base import BaseTask, batch_size
 from densenas.text import counted
 from densenas.training.progress import Callback, Progress
 
-CALIBRATION_RUNS, QUICK_RUNS = 96, 24
+CALIBRATION_RUNS = 96
 """Half of them set the channels' scales, and half the ranges. Twice as many gain little."""
 
 CALIBRATION_VALUES, JUDGING_VALUES = 2**24, 2**28
@@ -48,9 +49,6 @@ CONFIRMATIONS = 3
 
 REWRITES_AT_MOST = 1.5
 """Rewrites alone make no network this much faster, so a faster int8 need not be set beside them."""
-
-INT8_SHARE = 0.5
-"""Of what may be lost, the most that int8 gets where pruning needs some too."""
 
 
 class Accelerator:
@@ -72,8 +70,8 @@ class Accelerator:
         if example is None:
             example = data.example() if isinstance(data, BaseTask) else self._samples.few(1)
         self._example = filled(example)
-        timed = sized(self._example, options.input_size)
-        self.bench = Bench(original, self._example, timed, ONNX_RUNTIMES[options.runtime])
+        self._timed = sized(self._example, options.input_size)
+        self.bench = Bench(original, self._example, self._timed, ONNX_RUNTIMES[options.runtime])
         fitting, choosing, confirming = self._samples.three_parts()
         batches = self._batches(fitting[: CALIBRATION_RUNS * MOST_IN_A_BATCH], CALIBRATION_VALUES)
         self._feeds = list(map(self.bench.feed, batches[:CALIBRATION_RUNS]))
@@ -87,9 +85,8 @@ class Accelerator:
         self.best = Candidate("float32", 1.0, len(self.graph), self._exact, is_confirmed=True)
         self.candidates, self.notes = [self.best], list[str]()
         self._int8: Candidate | None = None
-        self._search: PrecisionSearch | None = None
-        self._recipe = Recipe()
-        """That of `_int8`."""
+        self._recipe: Recipe | None = None
+        """That of `_int8`, if that pays."""
         on_best(self.graph)
 
     def result(self, path: Path) -> Acceleration:
@@ -107,13 +104,13 @@ class Accelerator:
         """With no pruning. Where that does not pay, a note says why."""
         bench, floor = self.bench, self.floor
         if weighted_nodes(bench.model.graph):
-            self._search = PrecisionSearch(self._quantiser(bench.model), bench, floor, self._report)
-            self._offer_int8(self._search)
+            quantiser = self._quantiser(bench.model)
+            self._offer_int8(PrecisionSearch(quantiser, bench, floor, self._report))
         if self.best.speed_up < REWRITES_AT_MOST:
             self._offer("float32, rewritten", graph_bytes(bench.model), self._exact)
         if (int8 := self._int8) is self.best:
             return
-        self._search, reason = None, "it has no layer with an integer kernel"
+        self._recipe, reason = None, "it has no layer with an integer kernel"
         if int8 and int8.speed_up > CLEARLY and int8.loss.bound > floor.max_drop:
             reason = f"int8 loses up to {int8.loss.bound:.2g}, and max_drop is {floor.max_drop:g}"
         elif int8 and not floor.admits(int8.loss) and int8.speed_up > CLEARLY:
@@ -139,42 +136,33 @@ class Accelerator:
 
     def prune(self, rule: Rule, device: str | torch.device) -> None:
         """After `quantise`. Statistics are measured once, for all candidates."""
-        bench, floor, unpruned = self.bench, self.floor, self.best
-        recipe, lost = self._recipe_for_pruning()
+        bench, floor, unpruned, recipe = self.bench, self.floor, self.best, self._recipe
+        del bench.model  # Its weights would add to pruning's memory.
         shrinker = Shrinker(
             self._model, self._data, self._options.seed, device, self._callbacks, keep_class=True
         )
         shrinker.samples, shrinker.example = self._samples, self._example
         runtime = in_int8(bench.runtime, recipe) if recipe else bench.runtime
-        target = Target(runtime, torch.device("cpu"), input_size=self._options.input_size)
-        planner = shrinker.planner(rule, shrinker.latency_meter(rule, target))
+        target, seconds = Target(runtime, torch.device("cpu")), bench.seconds / unpruned.speed_up
+        meter = EstimatedLatency(shrinker.original(rule), target, self._timed, seconds)
+        planner = shrinker.planner(rule, meter)
 
-        def attempt(share: float, quick: bool) -> float:
-            pruned = shrinker.near(planner, rule, share, quick=quick, judged=False)
+        def attempt(share: float) -> float:
+            pruned = shrinker.near(planner, rule, share, judged=False)
             model = bench.exported(pruned.model)
-            quantiser = self._quantiser(model, quick=quick) if recipe else None
+            quantiser = self._quantiser(model) if recipe else None
             graph = quantiser.written(recipe) if quantiser and recipe else graph_bytes(model)
             del model
+            self._report("judge", 0, 1)
             estimate = floor.estimate(bench.as_module(graph))
             name = "int8" if recipe else "float32"
-            return floor.used(
-                self._offer(name, graph, estimate, recipe, quantiser, pruned).loss, lost
-            )
+            candidate = self._offer(name, graph, estimate, recipe, quantiser, pruned)
+            return floor.used(candidate.loss, unpruned.loss.bound)
 
         search_cuts(attempt)
         if self.best is unpruned:
             alone = "int8 alone wins" if recipe else "Pruning does not pay"
             self.notes.append(f"{alone}: no pruned network was both faster and within max_drop.")
-
-    def _recipe_for_pruning(self) -> tuple[Recipe | None, float]:
-        """None for float. With what it loses alone."""
-        search, self._search = self._search, None  # Its weights would add to pruning's memory.
-        if search is None:
-            return None, 0.0
-        alone = search.estimate(self._recipe)
-        margin = alone.bound - alone.drop  # The interval is no loss, and is needed only once.
-        recipe = search.within(margin + INT8_SHARE * (self.floor.max_drop - margin)) or self._recipe
-        return recipe, search.estimate(recipe).bound
 
     def _offer(
         self,
@@ -198,22 +186,22 @@ class Accelerator:
         # Of two pruned networks that are as fast, the one that loses less.
         is_closer = self._pruned is not None and loss.drop < self.best.loss.drop
         is_faster = candidate.speed_up > self.best.speed_up * CLEARLY ** (not is_closer)
-        if is_faster and self.floor.admits(loss):
+        if is_faster and self.floor.may_admit(loss):
             loss = loss if loss is self._exact else self.floor.confirm(self.bench.as_module(graph))
             candidate = replace(candidate, loss=loss, is_confirmed=True)
         self.candidates.append(candidate)
-        if is_faster and self.floor.admits(loss):
+        if candidate.is_confirmed and self.floor.admits(loss):
             self.best, self.graph, self._pruned = candidate, graph, pruned
             self._on_best(graph)
         self._report("confirm", 1, 1)
         return candidate
 
-    def _quantiser(self, model: ir.Model, *, quick: bool = False) -> Quantiser:
+    def _quantiser(self, model: ir.Model) -> Quantiser:
         self._report("calibrate", 0, 1)
         levels = FULL_LEVELS if self._options.cpu else SAFE_LEVELS
-        return Quantiser(model, self._feeds[:QUICK_RUNS] if quick else self._feeds, levels)
+        return Quantiser(model, self._feeds, levels)
 
-    def _batches(self, rows: list[DataRow], most_values: int) -> list[Any]:
+    def _batches(self, rows: list[DataRow], most_values: int) -> Sequence[Any]:
         """Those that the file takes, as large as `most_values` allows."""
         graph = self.bench.model.graph
         values = sum(math.prod(shape(node.outputs[0])) for node in graph) or 1
@@ -221,7 +209,7 @@ class Accelerator:
         scale = _values(size) / _values(self._example)
         most = min(max(int(most_values / (values * scale)), 1), MOST_IN_A_BATCH)
         for count in (most, batch_size(self._example)):  # The file may have fixed its batch.
-            batches = self._samples.batched(rows, count)
+            batches = self._samples.on_demand(rows, count)
             if all(map(self.bench.takes, batches)):
                 return batches
         if fitting := list(filter(self.bench.takes, batches)):

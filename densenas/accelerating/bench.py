@@ -39,6 +39,7 @@ class Bench:
         self._feed, self._timed = self.feed(example), self.feed(timed)
         self.model = simplified(self.graph, self._feed)
         """The same, rewritten to do less work."""
+        self._shapes = {str(x.name): x.shape or () for x in self.model.graph.inputs}
         with torch.no_grad():
             self._output = flat.structured(*map(Tensor.clone, flat.inputs.values()))
         if not self.takes(timed):
@@ -60,17 +61,13 @@ class Bench:
 
     def _fits(self, feed: Feed) -> bool:
         return all(
-            len(sizes := x.shape or ()) == feed[str(x.name)].ndim
-            and all(
-                a == b
-                for a, b in zip(sizes, feed[str(x.name)].shape, strict=True)
-                if type(a) is int
-            )
-            for x in self.model.graph.inputs
+            len(sizes) == feed[name].ndim
+            and all(a == b for a, b in zip(sizes, feed[name].shape, strict=True) if type(a) is int)
+            for name, sizes in self._shapes.items()
         )
 
     def misfit(self, what: str) -> DenseNASError:
-        shapes = ", ".join(f"{x.name} {x.shape}" for x in self.model.graph.inputs)
+        shapes = ", ".join(f"{name} {sizes}" for name, sizes in self._shapes.items())
         return DenseNASError(f"The ONNX file takes only {shapes}, which {what} does not fit.")
 
     def as_module(self, graph: bytes) -> nn.Module:

@@ -39,7 +39,7 @@ class PrecisionSearch:
     @cached_property
     def fastest(self) -> Recipe:
         """Whatever it loses. Of two forms that are as fast, the closer to the original."""
-        best = Recipe(round_outputs=self._bench.runtime.rounds_outputs)
+        best = Recipe(dynamic=True, round_outputs=self._bench.runtime.rounds_outputs)
         graph, changes = self.quantiser.written(best), list(self._changes())
         for step, change in enumerate(changes):
             self._report("time", step, len(changes))
@@ -73,8 +73,9 @@ class PrecisionSearch:
     def _changes(self) -> Iterator[dict[str, Any]]:
         layers, nodes = self.quantiser.layers, self.quantiser.nodes
         convolutions = [name for name, layer in layers.items() if layer.is_convolution]
+        # A lone head stays dynamic: it has one row a sample, too few to tell a fixed range by.
         if len(layers) - len(convolutions) > 1 or not convolutions:
-            yield {"dynamic": True}
+            yield {"dynamic": False}
         if any(
             nodes[name].op_type in ACTIVATING for name in self.quantiser.integer_nodes(Recipe())
         ):

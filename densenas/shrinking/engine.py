@@ -32,8 +32,8 @@ from densenas.tasks.base import batch_size
 Report = Callable[[str, int, int], None]
 """Takes a stage, a step and the number of steps."""
 
-TRIAL_PASSES, FEWEST_TRIAL_SAMPLES, MOST_TRIAL_SAMPLES = 2, 4, 32
-"""The trial cuts of all layers take about as long as this many passes over the samples."""
+TRIAL_PASSES, FEWEST_TRIAL_SAMPLES, MOST_TRIAL_SAMPLES = 2.5, 4, 32
+"""The trial cuts of all layers take as long as this many passes over the samples to fit to."""
 
 QUICK_SHARE, FEWEST_QUICK_SAMPLES = 0.2, 64
 """A quick repair uses this share of the samples."""
@@ -150,7 +150,8 @@ class Engine:
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
         found = {layer: Sensitivity(measured) for layer, measured in self.statistics.items()}
-        count = round(TRIAL_PASSES * self.calibration.count / max(min(len(found), MOST_TRIALS), 1))
+        samples = sum(row.size for row in self._fitting)
+        count = round(TRIAL_PASSES * samples / max(min(len(found), MOST_TRIALS), 1))
         count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)
         rows = self._choosing[: math.ceil(count / self._choosing[0].size)]
         loss_of = partial(self.loss, self.dense, judge=self._judge_of(rows))

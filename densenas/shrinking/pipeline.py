@@ -92,8 +92,8 @@ class Shrinker:
         wiring = self.wiring
         return extract(wiring.module, wiring.dense()) if wiring else copied(self.model)
 
-    def derive(self, rule: Rule, steps: int = 0, meter: Meter | None = None) -> Derivation:
-        """`rule` must be resolved. `steps` of training follow. `meter` replaces the rule's."""
+    def derive(self, rule: Rule, steps: int = 0) -> Derivation:
+        """`rule` must be resolved. `steps` of training follow."""
         if rule.threshold is not None:
             assert self.wiring is not None
             shares = self.wiring.shares()
@@ -105,14 +105,13 @@ class Shrinker:
         with self._repeatable():
             if steps:
                 _require_gradients(self._engine(rule, steps))
-            planner = self._planner(rule, meter)
+            planner = self._planner(rule)
             limit = _possible_limit(planner, rule)
             choice = planner.within(limit) if limit < planner.meter.dense else None
             if choice is not None and choice.amount > limit:
                 raise _refusal(planner, rule)
-            engine, meter = planner.engine, planner.meter
-            del planner  # its search holds a copy of every inverse covariance
-            return self._finished(engine, choice, rule, meter, steps)
+            planner.forget()
+            return self._finished(planner.engine, choice, rule, planner.meter, steps)
 
     def refuse_impossible(self, rule: Rule) -> None:
         """Quickly: it measures no statistics."""
@@ -141,13 +140,15 @@ class Shrinker:
     def near(self, planner: Planner, rule: Rule, share: float, **options: Any) -> Derivation:
         """The network that is estimated at `share` of the cost. Its budget is what it measured.
 
-        Falling shares go on from each other. `options` are the last three of `_finished`.
+        `options` are the last three of `_finished`. Quick falling shares go on from each other.
         """
         with self._repeatable():
             dense = planner.meter.dense
             choice = planner.near(share * dense) if share < 1 else None
             percent = min(math.ceil(100 * choice.amount / dense), 100) if choice else 100
             rule = rule.but(budget=f"{percent}%")
+            if not options.get("quick"):
+                planner.forget()
             return self._finished(planner.engine, choice, rule, planner.meter, **options)
 
     def _adopted(self, genotype: Genotype, rule: Rule) -> Derivation:
@@ -236,7 +237,7 @@ class Shrinker:
     def _planner(self, rule: Rule, meter: Meter | None = None) -> Planner:
         engine = self._engine(rule)
         if meter is None and rule.cost == "latency":
-            meter = self.latency_meter(rule, self.target(rule))
+            meter = self._latency_meter(engine, self.target(rule))
         elif meter is None:
             scale, whole = self._scale(engine), self.dense_cost[rule.measure]
             meter = Count(engine.original, self.example, scale, rule.measure, whole)
@@ -246,12 +247,15 @@ class Shrinker:
         device = pick_device(rule.target_device or self.device)
         return Target(RUNTIMES[rule.runtime], device, precision_of(self.model), rule.input_size)
 
-    def latency_meter(self, rule: Rule, target: Target) -> Latency:
+    def original(self, rule: Rule) -> Original:
         with self._repeatable():
-            if (engine := self._engine(rule), target) not in self._meters:
-                watch = Stopwatch(self._dense(), self.example, target)
-                self._meters[engine, target] = Latency(engine.original, watch)
-            return self._meters[engine, target]
+            return self._engine(rule).original
+
+    def _latency_meter(self, engine: Engine, target: Target) -> Latency:
+        if (engine, target) not in self._meters:
+            watch = Stopwatch(self._dense(), self.example, target)
+            self._meters[engine, target] = Latency(engine.original, watch)
+        return self._meters[engine, target]
 
     def _scale(self, engine: Engine) -> float:
         """The MACs for `example` over those on the tape."""

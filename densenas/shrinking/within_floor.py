@@ -21,7 +21,7 @@ def within_floor(
     samples = CalibrationSet(original, shrinker.data, rule.samples, shrinker.seed, steps * BATCH)
     samples.held_out = HELD_OUT
     fitting, choosing, confirming = samples.three_parts()
-    held = [samples.batched(rows, JUDGING_BATCH) for rows in (choosing or fitting, confirming)]
+    held = [samples.on_demand(rows, JUDGING_BATCH) for rows in (choosing or fitting, confirming)]
     floor = QualityFloor(samples, held[0], held[1], shrinker.data, max_drop, rule.outputs)
     shrinker.samples = samples
     planner, doubts = shrinker.planner(rule), [""]
@@ -30,13 +30,12 @@ def within_floor(
     def cost(found: Derivation) -> float:
         return found.timing.seconds if found.timing else found.cost[rule.measure]
 
-    def attempt(share: float, quick: bool) -> float:
+    def attempt(share: float) -> float:
         nonlocal best
-        training = 0 if quick else steps
-        found = shrinker.near(planner, rule, share, quick=quick, steps=training, judged=False)
+        found = shrinker.near(planner, rule, share, steps=steps, judged=False)
         loss = floor.estimate(model := working_copy(found.model, shrinker.device))
         if best is None or cost(found) <= cost(best):
-            loss = floor.confirm(model) if floor.admits(loss) else loss
+            loss = floor.confirm(model) if floor.may_admit(loss) else loss
             doubts.append(floor.doubt(loss))
             best = replace(found, fidelity=loss.fidelity) if floor.admits(loss) else best
         return floor.used(loss)
@@ -45,4 +44,4 @@ def within_floor(
     if best is not None:
         return best, []
     note = f"No smaller network could be shown to be within max_drop. {max(doubts)}"
-    return shrinker.near(planner, rule, 1, quick=False), [note.strip()]
+    return shrinker.near(planner, rule, 1), [note.strip()]

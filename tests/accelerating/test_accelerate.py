@@ -129,12 +129,12 @@ def test_shrink_needs_one_of_the_two(classifier, options):
         densenas.shrink(classifier, blobs(8)[0], **options)
 
 
-@given(st.floats(0.15, 0.9), st.floats(1.3, 3.5), st.floats(1, 1.8))
-def test_the_search_ends_near_the_smallest_share_that_is_allowed(smallest, power, quick_excess):
+@given(st.floats(0.15, 0.9), st.floats(1.3, 3.5))
+def test_the_search_ends_near_the_smallest_share_that_is_allowed(smallest, power):
     passed = [1.0]
 
-    def attempt(share, quick):
-        used = (math.log(share) / math.log(smallest)) ** power * quick_excess**quick
+    def attempt(share):
+        used = (math.log(share) / math.log(smallest)) ** power
         passed.extend([share] * (used <= 1))
         return used
 

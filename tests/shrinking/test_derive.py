@@ -11,12 +11,14 @@ from torch import fx, nn
 import densenas
 from densenas.darts.threshold import threshold_states
 from densenas.deploy import latency
+from densenas.deploy.latency import Stopwatch
 from densenas.deploy.runtimes import EagerTorch
 from densenas.deploy.runtimes.base import Target
 from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking.calibration import moments
 from densenas.shrinking.calibration.positions import Sample
 from densenas.shrinking.config import Rule
+from densenas.shrinking.cost.meters import Latency
 from densenas.shrinking.importance.brain_surgeon import Surgeon
 from densenas.shrinking.pipeline import Shrinker
 from densenas.space.derived import untrained
@@ -256,8 +258,9 @@ def test_one_measuring_serves_many_budgets_and_another_runtime(trained, monkeypa
 
     shrinker = Shrinker(*trained, device="cpu", callbacks=[stages.append])
     rule = Rule(budget="50%", cost="latency")
-    meter = shrinker.latency_meter(rule, Target(TenTimesAsFast(), torch.device("cpu")))
-    planner = shrinker.planner(rule, meter)
+    target = Target(TenTimesAsFast(), torch.device("cpu"))
+    watch = Stopwatch(trained[0], shrinker.example, target)
+    planner = shrinker.planner(rule, Latency(shrinker.original(rule), watch))
     found = [shrinker.near(planner, rule, share, quick=share > 0.6) for share in (0.8, 0.6)]
     assert found[1].cost.params < found[0].cost.params < found[0].dense_cost.params
     for each in found:

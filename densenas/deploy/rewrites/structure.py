@@ -89,6 +89,7 @@ def pool_before_pointwise(pool: ir.Node) -> None:
         set_input(layer.node, 0, pooled)
         between.shape = None
         replace(pool.outputs[0], between)
+        pool_before_pointwise(pooled.producer())  # A low-rank 1×1 is two of them.
 
 
 def chain_concatenations(node: ir.Node) -> None:

@@ -47,6 +47,8 @@ class Target:
 
 class Runtime(ABC):
     name: str
+    compiles_graphs = False
+    """Whether it runs an exported graph, whose operations are fused and rewritten."""
 
     @abstractmethod
     def version(self) -> str: ...

@@ -26,6 +26,7 @@ MOST_VALUES = 2**25
 
 class OnnxRuntime(Runtime):
     name, title = "onnx", "ONNX Runtime"
+    compiles_graphs = True
     rounds_outputs = True
     """Whether its integer convolutions must write integers."""
 

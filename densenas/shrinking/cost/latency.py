@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
 
-from densenas.deploy.latency import Stopwatch
-from densenas.deploy.runtimes.base import Probe
+from densenas.deploy.runtimes.base import Probe, Target
 from densenas.graph.layer import Layer
+from densenas.graph.network import Network
 from densenas.graph.running import placed_like
-from densenas.graph.tape import record
+from densenas.graph.tape import Op, record
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.cost.prices import Bilinear, Kernel, Prices, kernels_of, time_prices
 from densenas.shrinking.search.plan import Plan
@@ -19,14 +20,14 @@ BLOCK = 16
 """Narrower probes are multiples of this, as the widths of a result will be."""
 
 
-def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -> Prices:
+def latency_prices(original: Original, target: Target, inputs: Any, dense_seconds: float) -> Prices:
     """Each layer is timed at its own widths and at about half of each, and interpolated.
 
     What the whole network takes beyond its layers goes to the other operations, such as
     concatenations, norms and changes of layout, by the number of values that they write.
     """
     network = original.network
-    tape = record(network.model, placed_like(network.model, watch.inputs), training=False)
+    tape = record(network.model, placed_like(network.model, inputs), training=False)
     applied = (op for op in tape.ops if op.place.ordinal == 0 and op.activations)
     shapes = {op.place: op.activations[0].shape for op in applied}
     probes = {
@@ -35,18 +36,21 @@ def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -
         if layer.calls[0].place in shapes
         for part in kernels_of(layer).values()
     }
-    seconds = watch.target.layer_seconds({probe for some in probes.values() for probe in some})
+    seconds = target.layer_seconds({probe for some in probes.values() for probe in some})
+    compiles = target.runtime.compiles_graphs
+    runs = {x: len(x.calls) * (_share_after_pooling(x) if compiles else 1) for x, _ in probes}
     kernels = {
-        key: _interpolated(some, [seconds[probe] * len(key[0].calls) for probe in some])
+        key: _interpolated(some, [seconds[probe] * runs[key[0]] for probe in some])
         for key, some in probes.items()
     }
+    fused = _fused(network) if compiles else set()
 
     def priced(per_value: float, per_mac: float, share: float = 1.0) -> Prices:
         def kernel(layer: Layer, part: Kernel) -> Bilinear:
             return Bilinear(*(share * term for term in kernels.get((layer, part), Bilinear())))
 
         # A slice is copied, and then joined with the others.
-        return time_prices(network, kernel, per_value, 2 * per_value, per_mac)
+        return time_prices(network, kernel, per_value, 2 * per_value, per_mac, fused)
 
     dense = Plan.dense(network)
     in_layers = priced(0, 0).total(dense)
@@ -57,6 +61,27 @@ def latency_prices(original: Original, watch: Stopwatch, dense_seconds: float) -
     prices = priced(rest / max(priced(1, 0, 0).total(dense), 1), per_mac, share)
     prices.fixed = dense_seconds - prices.total(dense)
     return prices
+
+
+def _fused(network: Network) -> set[Op]:
+    """Norms and ReLUs that a compiled graph does within the operation before them."""
+    hosts = {op for layer in network.layers.values() for op in layer.calls}
+    fused = set[Op]()
+    for op in network.tape.ops:
+        if len(op.activations) == 1 and len(op.activations[0].consumers) == 1:
+            before = op.activations[0].producer
+            if op.name in ("relu", "dropout") or (op.name == "batch_norm" and before in hosts):
+                fused.add(op)
+    return fused
+
+
+def _share_after_pooling(layer: Layer) -> float:
+    """Of its positions. An exported 1×1 runs after the average pooling that it fed."""
+    output = layer.calls[0].outputs[0]
+    readers = [op.name.rstrip("123d") for op in output.consumers]
+    if layer.taps > 1 or readers != ["avg_pool"]:
+        return 1.0
+    return math.prod(output.consumers[0].outputs[0].shape) / math.prod(output.shape)
 
 
 def _probes(layer: Layer, part: Kernel, shape: tuple[int, ...]) -> Iterator[Probe]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from densenas.deploy.latency import Stopwatch
+from densenas.deploy.runtimes.base import Target
 from densenas.graph.cost import Measure, count
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.budget import Budget
@@ -28,7 +29,8 @@ class Meter(ABC):
     """For prices that know nothing of time."""
 
     @abstractmethod
-    def measure(self, network: nn.Module) -> float: ...
+    def measure(self, plan: Plan, network: nn.Module) -> float:
+        """`network` is what `plan` makes."""
 
     @abstractmethod
     def alignment(self, channels: int) -> int:
@@ -61,7 +63,7 @@ class Count(Meter):
             self.prices.fixed = original.multi_adds - self.prices.total(Plan.dense(network))
             self.prices.scale = scale
 
-    def measure(self, network: nn.Module) -> float:
+    def measure(self, plan: Plan, network: nn.Module) -> float:
         if self._measure == "params":
             return sum(parameter.numel() for parameter in network.parameters())
         return count(network, self._example).multi_adds
@@ -74,20 +76,30 @@ class Count(Meter):
         return f"is {amount:.0f} ({share:g}% of the dense network's {self.dense:.0f})"
 
 
-class Latency(Meter):
-    """Seconds. A network is timed in turns with the original, and its ratio scales `dense`."""
+class EstimatedLatency(Meter):
+    """Seconds for `inputs`, by the prices alone: for a caller that times each result itself."""
 
     slack = 0.05
 
-    def __init__(self, original: Original, watch: Stopwatch) -> None:
-        self._watch, self.dense = watch, watch.dense_timing().seconds
-        self.prices = latency_prices(original, watch, self.dense)
+    def __init__(self, original: Original, target: Target, inputs: Any, dense: float) -> None:
+        self.dense, self.prices = dense, latency_prices(original, target, inputs, dense)
 
-    def measure(self, network: nn.Module) -> float:
-        return self.dense / self._watch.time(network).speed_up
+    def measure(self, plan: Plan, network: nn.Module) -> float:
+        return self.estimate(plan)
 
     def alignment(self, channels: int) -> int:
         return next((block for block in (16, 8, 4) if channels >= 2 * block), 1)
 
     def describe(self, amount: float) -> str:
         return f"measures {1000 * amount:.3g}ms ({math.ceil(100 * amount / self.dense)}% of dense)"
+
+
+class Latency(EstimatedLatency):
+    """A network is timed in turns with the original, and its ratio scales `dense`."""
+
+    def __init__(self, original: Original, watch: Stopwatch) -> None:
+        super().__init__(original, watch.target, watch.inputs, watch.dense_timing().seconds)
+        self._watch = watch
+
+    def measure(self, plan: Plan, network: nn.Module) -> float:
+        return self.dense / self._watch.time(network).speed_up

@@ -1,7 +1,7 @@
 """What a plan costs, and what each of its moves would save."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -122,6 +122,8 @@ class Prices:
         self.network, self.layers, self.fixed = network, layers, 0.0
         self.scale = 1.0
         """Turns a total into the units in which the network is measured."""
+        self.per_value = 0.0
+        """For each value that an operation with no weights writes."""
         amounts, owners, axes = list[float](), list[int](), list[np.ndarray]()
         self.follow_tokens = all(price.follows_tokens for price in layers.values())
         scalings = []
@@ -195,13 +197,14 @@ def time_prices(
     per_value: float,
     per_copy: float,
     per_mac: float,
+    fused: Collection[Op] = (),
 ) -> Prices:
     """`kernel` gives the time of each part of a layer.
 
     The rates are for a value that another operation writes, one that is sliced out for a layer,
-    and a MAC between two activations.
+    and a MAC between two activations. The `fused` operations take no time.
     """
-    layers, others = {}, dict.fromkeys(moving_ops(network))
+    layers, others = {}, {op: None for op in moving_ops(network) if op not in fused}
     for name, layer in network.layers.items():
         carried = [layer.join.op, *layer.join.steps] if layer.join else []
         values = sum(math.prod(op.outputs[0].shape) for op in carried if others.pop(op, 0) is None)
@@ -212,7 +215,9 @@ def time_prices(
             drops_cuts=layer.join is not None,
         )
     terms = [(per_value * math.prod(v.shape), v) for op in others for v in op.outputs]
-    return Prices(network, layers, terms + [(per_mac * n, v) for n, v in _products(network)])
+    prices = Prices(network, layers, terms + [(per_mac * n, v) for n, v in _products(network)])
+    prices.per_value = per_value
+    return prices
 
 
 def moving_ops(network: Network) -> Iterator[Op]:

@@ -23,6 +23,9 @@ TRIAL, MOST = 30, 45
 """Percentages. Near a half every even token must go, whether or not it has a match."""
 FIRST_STEPS, STEPS = (20, 10), (5, 2, 1)
 """The largest that does not overshoot is offered. Few large merges run faster than many small."""
+MERGE_COPIES = 10
+"""A merge's many small operations take as long as the layer before them and so many copies of the
+tokens, in ONNX Runtime."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,17 @@ class Tokens(Move):
             offer = None
             for move in (cls(now + step) for step in steps if now + step <= most):
                 (after := plan.copy()).make(site, move)
-                # Its two dozen small operations take about as long as the layer before them.
-                saving = cost - prices.total(after) - (0 if now else search.price(site))
+                saving = cost - prices.total(after) - (0 if now else cls._price(search, site))
                 loss = rates @ np.diff(_depths(after) - _depths(plan)) if most < ALL else 0
                 offer = Offer(max(loss, 1e-30), saving, [site], partial(plan.make, site, move))
                 if not search.overshoots(saving):
                     break
             yield from [offer] if offer else []
+
+    @classmethod
+    def _price(cls, search: GreedySearch, site: Layer) -> float:
+        values = site.rows * search.shapes[site].outputs * search.shapes[site].tokens
+        return search.price(site) + MERGE_COPIES * values * search.prices.per_value
 
     @classmethod
     def _rates(cls, search: GreedySearch, sites: list[Layer]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Annotated, Any
@@ -29,14 +29,15 @@ FEWEST_SAMPLES = 3
 RANKING_SAMPLES = 12
 """Enough to tell which of two changes does more harm."""
 
-QUICK_TRIALS, FULL_TRIALS = 3, 3
-"""The most of each. A full one takes about five passes over the samples, and a quick one two."""
+MOST_ATTEMPTS = 4
+"""Each takes a reconstruction, and lets the confirming samples choose a little."""
+
 FIRST_CUT, FINEST_CUT, DEEPEST_CUT = 0.25, 0.04, 3.0
 """A cut is −log of the share of the cost that stays."""
 
-GROWTH, QUICK_EXCESS = 2.2, 1.25
-"""The loss grows with about this power of the cut, and is about so many times too high after a
-quick reconstruction."""
+GROWTH, AIM = 2.2, 0.9
+"""The loss grows with about this power of the cut, and each attempt aims at this share of what may
+be lost."""
 
 
 class FloorSettings(Settings):
@@ -66,8 +67,8 @@ class QualityFloor:
     def __init__(
         self,
         samples: CalibrationSet,
-        choosing: list[Any],
-        confirming: list[Any],
+        choosing: Sequence[Any],
+        confirming: Sequence[Any],
         data: object,
         max_drop: float | None,
         outputs: str | None,
@@ -124,6 +125,10 @@ class QualityFloor:
         can_tell = assessment.fidelity is None or self._can_tell
         return can_tell and assessment.bound <= self.max_drop
 
+    def may_admit(self, estimate: Assessment) -> bool:
+        """Whether it is worth confirming. The few samples that choose must not also veto."""
+        return self.admits(replace(estimate, bound=estimate.drop))
+
     def used(self, assessment: Assessment, before: float = 0.0) -> float:
         """The share that it takes of what may be lost, if `before` is lost already."""
         share = (assessment.bound - before) / max(self.max_drop - before, 1e-12)
@@ -163,28 +168,24 @@ class QualityFloor:
         return original - task.merit(validate(network, task))
 
 
-def search_cuts(attempt: Callable[[float, bool], float]) -> None:
+def search_cuts(attempt: Callable[[float], float]) -> None:
     """Closes in on the smallest share of the cost that is within the floor.
 
-    `attempt(share, quick)` makes a candidate, keeps it if it is the best so far, and returns the
-    part of the allowed loss that it used. Quick attempts find the region, and full ones the result.
+    `attempt(share)` makes a candidate, keeps it if it is the best so far, and returns the part of
+    the allowed loss that it used.
     """
-    cut, power, within = FIRST_CUT, GROWTH, 0.0
-    for quick, trials in ((True, QUICK_TRIALS), (False, FULL_TRIALS)):
-        last, beyond = None, math.inf
-        for _ in range(trials):
-            used = min(max(attempt(math.exp(-cut), quick), 0.02), 1e3)
-            if last and abs(run := math.log(cut / last[0])) > 0.15:
-                power = min(max(math.log(used / last[1]) / run, 1.3), 4)
-            if not quick:
-                within, beyond = (cut, beyond) if used <= 1 else (within, cut)
-            last, aim = (cut, used), 0.9 * QUICK_EXCESS**quick
-            cut = min(cut * min(max((aim / used) ** (1 / power), 0.3), 2.5), DEEPEST_CUT)
-            cut = cut if cut < beyond else (within + beyond) / 2
-            if cut < within + FINEST_CUT:
-                return
-            if quick and (0.65 < used / aim < 1.5 or cut == last[0]):
-                break
+    cut, power, within, beyond, last = FIRST_CUT, GROWTH, 0.0, math.inf, None
+    for _ in range(MOST_ATTEMPTS):
+        used = min(max(attempt(math.exp(-cut)), 0.02), 1e3)
+        if last and abs(run := math.log(cut / last[0])) > 0.15:
+            power = min(max(math.log(used / last[1]) / run, 1.3), 4)
+        within, beyond = (cut, beyond) if used <= 1 else (within, cut)
+        last = cut, used
+        cut = min(cut * min(max((AIM / used) ** (1 / power), 0.3), 2.5), DEEPEST_CUT)
+        if cut >= beyond or (used > 1 and within and cut <= within):
+            cut = (within + beyond) / 2
+        if cut < within + FINEST_CUT:
+            return
 
 
 def _halves(task: BaseTask) -> list[BaseTask]:

@@ -105,6 +105,10 @@ class Planner:
         first = [judged] if judged else []
         return self._checked(lambda: first.pop() if first else self._plan(aim))
 
+    def forget(self) -> None:
+        """The search holds every inverse covariance, which would add to a repair's memory."""
+        self._search = None
+
     def _judge_candidates(self, aim: float) -> None:
         factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
         plans = []
@@ -112,7 +116,7 @@ class Planner:
             self._rank_factor, self._search = factor, None
             plans.append(self._plan(aim))
         if any(plan != plans[0] for plan in plans):
-            self._search = None  # its inverse covariances would add to repair's memory
+            self.forget()
             engine = self.engine
             losses = [engine.loss(plan, engine.repaired(plan, quick=True)) for plan in plans]
             best = losses.index(min(losses))
@@ -144,4 +148,4 @@ class Planner:
         """Plans again, without the moves at fault, until the network is right."""
         while (found := self.engine.checker.passed(plan := planner())) is None:
             pass
-        return Choice(plan, found[0], self.meter.measure(found[1]))
+        return Choice(plan, found[0], self.meter.measure(plan, found[1]))
