@@ -41,6 +41,8 @@ class Published:
     """Single training samples with their labels, for a peer that needs them."""
     metric: Callable[[list[torch.Tensor], list[Any]], float] | None = None
     """The score of the outputs for those, given their labels."""
+    blocks: str = ""
+    """The path of a language model's list of layers."""
 
 
 def data(*parts: str) -> Path:
@@ -163,10 +165,10 @@ def minilm() -> Published:
     return Published(model, encoded(pairs("train"), "first"), partial(score, pairs("test")), "")
 
 
-def distilgpt2() -> Published:
+def language_model(name: str, length: int, blocks: str) -> Published:
+    """128 passages to calibrate on, and 8,192 tokens to score on."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name, length = "distilbert/distilgpt2", 128
     tokenizer = AutoTokenizer.from_pretrained(name, model_max_length=10**9)
 
     def passages(split: str, count: int) -> list[dict[str, torch.Tensor]]:
@@ -176,13 +178,13 @@ def distilgpt2() -> Published:
 
     @torch.no_grad()
     def score(model: nn.Module) -> float:
-        batches = placed_like(model.eval(), passages("test", 64))
+        batches = placed_like(model.eval(), passages("test", 8192 // length))
         return float(
             torch.stack([model(**x, labels=x["input_ids"]).loss for x in batches]).mean().exp()
         )
 
-    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).eval()
-    return Published(model, passages("train", 128), score, "lm_head")
+    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype=torch.float32).eval()
+    return Published(model, passages("train", 128), score, "lm_head", blocks=blocks)
 
 
 def yolov5n() -> Published:
@@ -271,7 +273,9 @@ NETWORKS: dict[str, Callable[[], Published]] = {
     "resnet18": partial(classifier, "resnet18.a1_in1k", "fc"),
     "resnet50": partial(classifier, "resnet50.a1_in1k", "fc"),
     "deit-tiny": partial(classifier, "deit_tiny_patch16_224.fb_in1k", "head"),
-    "distilgpt2": distilgpt2,
+    "distilgpt2": partial(language_model, "distilbert/distilgpt2", 128, "transformer.h"),
+    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", 256, "model.layers"),
+    "vit-tiny": partial(classifier, "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "head"),
     "minilm": minilm,
     "mobilenetv3": partial(classifier, "mobilenetv3_small_100.lamb_in1k", "classifier"),
     "yolov5n": yolov5n,

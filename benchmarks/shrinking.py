@@ -22,6 +22,8 @@ import onnxruntime
 import torch
 from torch import nn
 
+from densenas.graph.copying import aliased
+from densenas.graph.cost import count
 from densenas.graph.nested import map_tensors, tensors
 from densenas.graph.running import call, placed_like
 from densenas.quality.judge import Judge
@@ -103,7 +105,10 @@ class Case:
         entrants = {"densenas": self.shrinker.derive(rule).model}
         if not self.is_measured:
             self.report_effort(time.perf_counter() - started)
-        if self.options.peer:
+        if self.network.blocks:
+            shallow, share = self.without_last_layers(percent / 100)
+            entrants[f"without its last layers, at {share:.0%}"] = shallow
+        elif self.options.peer:
             criterion, model = peer(self.network, percent / 100)
             entrants[f"Torch-Pruning ({criterion})"] = model
         task = self.options.steps and self.shrinker.recovery_task(rule)
@@ -116,7 +121,17 @@ class Case:
                     partial(recover, model, task, self.options.steps, 0, self.shrinker.device)
                 )
                 line += f"; {self.network.score(model):.2f} after its steps, {took:.0f} s"
-            print(line)
+            print(line, flush=True)
+
+    def without_last_layers(self, share: float) -> tuple[nn.Module, float]:
+        """As many as bring it nearest to `share` of its MACs, with the share that is left."""
+        blocks = (model := aliased(self.model)).get_submodule(self.network.blocks)
+        whole = count(model, self.example).multi_adds
+        del blocks[-1]
+        each = 1 - count(model, self.example).multi_adds / whole
+        dropped = max(1, round((1 - share) / each))
+        del blocks[len(blocks) + 1 - dropped :]
+        return model, 1 - dropped * each
 
     @torch.no_grad()
     def report_effort(self, took: float) -> None:

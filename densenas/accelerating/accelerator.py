@@ -25,7 +25,7 @@ from densenas.deploy.runtimes.int8 import in_int8
 from densenas.graph.nested import tensors
 from densenas.shrinking.apply.original import working_copy
 from densenas.shrinking.calibration.drawing import DataRow
-from densenas.shrinking.calibration.positions import release_free_memory
+from densenas.shrinking.calibration.memory import release_free_memory, require_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import EstimatedLatency
@@ -64,6 +64,7 @@ class Accelerator:
         """Without an `example`, it is the task's or else the first sample."""
         self._model, self._data, self._options = model, data, options
         self._callbacks, self._on_best = callbacks, on_best
+        require_memory(model, torch.device("cpu"))
         original = working_copy(model, torch.device("cpu")).float()
         self._samples = CalibrationSet(original, data, options.samples, options.seed)
         self._samples.held_out = HELD_OUT

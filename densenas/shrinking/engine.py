@@ -20,6 +20,7 @@ from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
 from densenas.shrinking.calibration.drawing import DataRow
+from densenas.shrinking.calibration.memory import OffloadFile
 from densenas.shrinking.calibration.positions import Quotas, chunk_size
 from densenas.shrinking.calibration.samples import CHOOSING_SHARE, CalibrationSet
 from densenas.shrinking.calibration.statistics import LayerSamples, Statistics, measure
@@ -71,7 +72,7 @@ class Engine:
         self.fitted = calibration.on_demand(fitting, most)
         chunks = [partial(_chunk, calibration, self.fitted, at) for at in range(len(self.fitted))]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
-        self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [])
+        self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [], OffloadFile())
 
     def runner(self, model: nn.Module) -> Callable[[Any], Any]:
         return lambda batch: call(model, self.calibration.placed(batch, model))
@@ -149,7 +150,7 @@ class Engine:
 
     @cached_property
     def sensitivities(self) -> dict[Layer, Sensitivity]:
-        found = {layer: Sensitivity(measured) for layer, measured in self.statistics.items()}
+        found = {layer: Sensitivity(x, self._samples.file) for layer, x in self.statistics.items()}
         samples = sum(row.size for row in self._fitting)
         count = round(TRIAL_PASSES * samples / max(min(len(found), MOST_TRIALS), 1))
         count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)

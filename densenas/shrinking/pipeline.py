@@ -24,6 +24,7 @@ from densenas.graph.paths import path_matcher
 from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
+from densenas.shrinking.calibration.memory import require_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Count, Latency, Meter
@@ -69,6 +70,7 @@ class Shrinker:
         self.device, self.callbacks = pick_device(device), callbacks
         if device == "auto" and self.device.type == "mps" and precision_of(model) == torch.float64:
             self.device = torch.device("cpu")  # Apple's GPUs have no float64
+        require_memory(model, self.device)
         self.wiring = Wiring(model) if searched_junctions(model) and not keep_class else None
         self.samples: CalibrationSet | None = None
         """If they have been drawn already."""

@@ -155,7 +155,7 @@ def test_predicted_losses_are_those_of_least_squares(monkeypatch):
     )
     ((layer, sensitivity),) = engine.sensitivities.items()
     x = torch.cat([chunk[0] for chunk in engine.fitted]).double()
-    y, root = x @ layer.weight.constant.double().T, sensitivity.statistics.root[0].double()
+    y, root = x @ layer.weight.constant.double().T, sensitivity.statistics.root()[0].double()
 
     def least_squares(kept):
         design = torch.cat([x[:, kept], torch.ones(len(x), 1)], 1)
@@ -169,12 +169,6 @@ def test_predicted_losses_are_those_of_least_squares(monkeypatch):
     surgeon.keep(np.arange(6) != 4)
     more = least_squares([2, 3, 5]) - least_squares([0, 1, 2, 3, 5])
     assert surgeon.losses(np.array([[0, 1]])) == pytest.approx([more], rel=1e-3)
-
-
-@pytest.mark.parametrize("size", [1, 256, 700])
-def test_a_symmetric_matrix_comes_back_whole(size):
-    matrices = torch.randn(2, size, size)
-    assert moments.Symmetric(matrices + matrices.mT).whole().equal(matrices + matrices.mT)
 
 
 def test_a_block_that_nothing_reads_falls_away():

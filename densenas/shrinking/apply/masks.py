@@ -159,14 +159,16 @@ def unrepaired(plan: Plan, *, with_forms: bool = True) -> Fits:
 
 @torch.no_grad()
 def with_fits(model: nn.Module, plan: Plan, fits: Fits) -> nn.Module:
-    """A copy of `model`, still of full size, that holds the new weights and shares the rest."""
+    """A copy of `model`, still of full size, that shares the new weights and the rest."""
     model = aliased(model)
     held = held_tensors(model)
     for name, fit in fits.items():
         layer = plan.network.layers[name]
         if not layer.is_fixed:
             weight = held[str(layer.weight.name)]
-            weight.data = torch.empty_like(weight).copy_(fit.weight)
+            new = fit.weight.to(weight)
+            is_alike = new.stride() == weight.stride()
+            weight.data = new if is_alike else torch.empty_like(weight).copy_(new)
         if fit.offset is not None and layer.offset is not None:
             bias = held[layer.offset[0]]
             bias.data = bias.add(fit.offset.to(bias), alpha=layer.offset[1])

@@ -48,23 +48,6 @@ def gram(rows: Tensor) -> Tensor:
     return total.result()
 
 
-class Symmetric:
-    """Symmetric matrices in little over half the memory, as bands of rows up to the diagonal."""
-
-    def __init__(self, matrices: Tensor) -> None:
-        self._step = step = max(SYMMETRIC_FROM, matrices.shape[1] // 16)
-        starts = range(0, matrices.shape[1], step)
-        self._bands = {at: matrices[:, at : at + step, : at + step].clone() for at in starts}
-
-    def whole(self) -> Tensor:
-        last = self._bands[max(self._bands)]
-        matrices = last.new_empty(len(last), last.shape[2], last.shape[2])
-        for at, band in self._bands.items():
-            matrices[:, : at + self._step, at : at + self._step] = band.mT
-            matrices[:, at : at + self._step, : at + self._step] = band
-        return matrices
-
-
 class Moments:
     """Of rows shaped (groups, rows, features). Without `centred` the mean counts as zero."""
 

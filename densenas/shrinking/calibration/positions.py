@@ -1,8 +1,6 @@
 """Which positions of each layer are measured, and how much of the data fits in memory at once."""
 
-import ctypes
 import math
-import platform
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +12,12 @@ from densenas.graph.network import Network
 from densenas.graph.tape import Tape
 from densenas.shrinking.apply.masks import Reading
 
-CHUNK_BYTES = 2**29
+CHUNK_BYTES = 2**28
 """For all that the samples which run together write. More is a little quicker."""
 PAUSED_BYTES = 2**29
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29
-"""For the original's outputs at the sampled positions."""
+"""For the original's outputs at the sampled positions, which wait in a file."""
 COVARIANCE_BYTES = 3 * 2**28
 ROW_BYTES = 2**29
 """For the features of the layer that is being repaired."""
@@ -33,8 +31,6 @@ Otherwise time would grow as the cube of its sources."""
 WITHIN_POOL = 0.4
 """A layer behind a global average has one row a sample, which is too few. It is given a row for
 each position instead: the average, moved this share of the way towards that position."""
-
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @dataclass(frozen=True)
@@ -102,12 +98,6 @@ def chunk_size(tape: Tape, samples: int) -> int:
     values = [value for op in tape.ops if op.activations for value in op.outputs]
     each = 4 * sum(math.prod(value.shape) for value in values) / samples
     return max(1, int(CHUNK_BYTES / max(each, 1)))
-
-
-def release_free_memory() -> None:
-    """glibc keeps the holes that activations leave between samples: a gigabyte on DenseNet-121."""
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
 
 
 class Quotas:

@@ -21,12 +21,12 @@ from densenas.graph.running import devices_of, full_precision, seeded
 from densenas.graph.tape import Place
 from densenas.quality.objective import Objective
 from densenas.shrinking.apply.masks import Masked, Reading
+from densenas.shrinking.calibration.memory import Offloaded, OffloadFile, release_free_memory
 from densenas.shrinking.calibration.moments import Gram, Moments, cholesky, lowered
 from densenas.shrinking.calibration.positions import (
     Quotas,
     Sample,
     drawn,
-    release_free_memory,
     running_sums,
 )
 from densenas.shrinking.search.plan import Plan
@@ -46,13 +46,13 @@ WIDEST_CURVATURE = 4096
 class SampledOutput:
     """What the original wrote at some positions, with its shortcut. Held in half precision."""
 
-    def __init__(self, sample: Sample, values: Tensor) -> None:
+    def __init__(self, sample: Sample, values: Tensor, file: OffloadFile) -> None:
         self.sample = sample
         self._scale = values.abs().amax(0).clamp_min(1e-30) if len(values) else 1.0
-        self._values = (values / self._scale).half()
+        self._values = file.put((values / self._scale).half())
 
     def values(self) -> Tensor:
-        return self._values.float() * self._scale
+        return self._values().float() * self._scale
 
 
 class LayerSamples(NamedTuple):
@@ -64,6 +64,7 @@ class LayerSamples(NamedTuple):
     """By layer, use and chunk."""
     recordings: list[Recording]
     """Of the first chunks."""
+    file: OffloadFile
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,13 @@ class Statistics:
     layer: Layer
     blocks: list[tuple[Tensor, Tensor, Tensor]]
     """A, the covariance of the features, as blocks along its diagonal: indices, mean, matrix."""
-    root: Tensor
+    root: Offloaded
     """R with R·Rᵀ = G, the second moment of the gradient at the output. If 2-D, its diagonal."""
 
     def weighted(self, matrix: Tensor) -> Tensor:
         """Rᵀ · matrix."""
-        return self.root[..., None] * matrix if self.root.ndim == 2 else self.root.mT @ matrix
+        root = self.root()
+        return root[..., None] * matrix if root.ndim == 2 else root.mT @ matrix
 
 
 @full_precision()
@@ -130,7 +132,7 @@ def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
 class _Tally:
     def __init__(self, plan: Plan, layer: Layer, samples: LayerSamples) -> None:
         self.layer, self.quotas, self.targets = layer, samples.quotas, samples.targets
-        self.matrix = lowered(layer.matrix)
+        self.file, self.matrix = samples.file, lowered(layer.matrix)
         self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self._products, self._squares = Gram(), torch.zeros(())
@@ -152,7 +154,7 @@ class _Tally:
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
         written = (rows.to(self.matrix) @ self.matrix.mT).float().transpose(0, 1).flatten(1)
-        target = SampledOutput(sample, written + sample.shortcut(reading))
+        target = SampledOutput(sample, written + sample.shortcut(reading), self.file)
         self.targets[layer, reading.use, chunk] = target
 
     def _add_curvature(self, gradient: Tensor) -> None:
@@ -179,7 +181,7 @@ class _Tally:
         diagonal = curvature if curvature.ndim == 2 else curvature.diagonal(dim1=1, dim2=2)
         diagonal += CURVATURE_DAMPING * diagonal.mean() + 1e-20
         root = curvature.sqrt() if curvature.ndim == 2 else cholesky(curvature)
-        return Statistics(self.layer, blocks, root)
+        return Statistics(self.layer, blocks, self.file.put(root))
 
 
 class _Probed(Masked):

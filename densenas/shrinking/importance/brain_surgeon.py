@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.shrinking.calibration.moments import Symmetric, cholesky, inverted
-from densenas.shrinking.calibration.positions import release_free_memory
+from densenas.shrinking.calibration.memory import Offloaded, OffloadFile, release_free_memory
+from densenas.shrinking.calibration.moments import cholesky, inverted
 from densenas.shrinking.calibration.statistics import Statistics
 from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, tails
 
@@ -16,9 +16,9 @@ from densenas.shrinking.importance.spectra import SPLIT_REFIT, split_whitened, t
 class Sensitivity:
     """What is known of a layer before any move. Searches share it."""
 
-    def __init__(self, statistics: Statistics) -> None:
+    def __init__(self, statistics: Statistics, file: OffloadFile) -> None:
         self.statistics, layer = statistics, statistics.layer
-        self.inverses = list[Symmetric]()
+        self.inverses = list[Offloaded]()
         self.indices, whitened = list[np.ndarray](), list[Tensor]()
         self.means, self.scale = list[Tensor](), 1.0
         """The real loss over the estimated one, beside that of the other layers."""
@@ -33,7 +33,7 @@ class Sensitivity:
                 split, _ = split_whitened(weight[0], covariance[0], layer.taps, layer.kernel[-1])
                 self.tails[True] = SPLIT_REFIT * tails(split)
             whitened.append(weight @ factor)
-            self.inverses.append(Symmetric(inverted(factor)))
+            self.inverses.append(file.put(inverted(factor)))
             self.means.append(mean)
             self.indices.append(indices.cpu().numpy())
             release_free_memory()
@@ -51,7 +51,7 @@ class Surgeon:
         statistics, matrix = sensitivity.statistics, sensitivity.statistics.layer.matrix
         weights = (statistics.weighted(matrix[..., indices]) for indices in sensitivity.indices)
         self._weights = [weight.mT.contiguous() for weight in weights]
-        self.inverses = [inverse.whole() for inverse in sensitivity.inverses]
+        self.inverses = [read() for read in sensitivity.inverses]
         self.scale, self.cache = sensitivity.scale, dict[str, np.ndarray]()
         """Moves may keep losses in the cache, which is emptied when features leave."""
         self._places = []

@@ -12,8 +12,8 @@ import torch
 
 from densenas.graph.layer import Layer
 from densenas.shrinking.apply.masks import Fit, Fits
+from densenas.shrinking.calibration.memory import release_free_memory
 from densenas.shrinking.calibration.moments import cholesky, solve
-from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.statistics import OnStep
 from densenas.shrinking.importance.brain_surgeon import Sensitivity, Surgeon
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from densenas.graph.layer import Layer
 from densenas.graph.running import RandomStream, devices_of, full_precision
 from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
+from densenas.shrinking.calibration.memory import release_free_memory
 from densenas.shrinking.calibration.moments import lowered
-from densenas.shrinking.calibration.positions import release_free_memory
 from densenas.shrinking.calibration.statistics import (
     LayerSamples,
     OnStep,
@@ -40,7 +40,7 @@ def repair(
     progress: OnStep,
     quick: bool,
 ) -> Fits:
-    chunks, quotas, targets, recordings = samples
+    chunks, quotas, targets, recordings, _ = samples
     due = [layer for layer in _behind_a_change(plan) if layer in statistics and not layer.is_fixed]
     fits = unrepaired(plan, with_forms=False)
     calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
