@@ -153,11 +153,14 @@ class Engine:
         found = {layer: Sensitivity(x, self._samples.file) for layer, x in self.statistics.items()}
         samples = sum(row.size for row in self._fitting)
         count = round(TRIAL_PASSES * samples / max(min(len(found), MOST_TRIALS), 1))
-        count = min(max(count, FEWEST_TRIAL_SAMPLES), MOST_TRIAL_SAMPLES)
+        # One text gives a language model as many answers as it has tokens.
+        fewest = 1 if self.measure.name == "next-token" else FEWEST_TRIAL_SAMPLES
+        count = min(max(count, fewest), MOST_TRIAL_SAMPLES)
         rows = self._choosing[: math.ceil(count / self._choosing[0].size)]
         loss_of = partial(self.loss, self.dense, judge=self._judge_of(rows))
         progress = partial(self.report, "probe")
-        self._unit_loss = correct(found, loss_of, sum(row.size for row in rows), progress)
+        evidence = sum(row.size for row in rows) * FEWEST_TRIAL_SAMPLES // fewest
+        self._unit_loss = correct(found, loss_of, evidence, progress)
         return found
 
 

@@ -1,8 +1,11 @@
+import math
+
 import onnx
 import pytest
 
 from densenas.accelerating import mixed_precision
 from densenas.accelerating.bench import Bench
+from densenas.deploy.runtimes.base import Target
 
 
 def weight_bytes(graph):
@@ -16,5 +19,9 @@ def fewer_bytes_are_faster(monkeypatch):
     def speed_up(bench, graph, over=None):
         return weight_bytes(over or bench.graph) / weight_bytes(graph)
 
+    def layer_seconds(target, probes):
+        return {probe: float(math.prod(probe.weight_shape)) for probe in probes}
+
     monkeypatch.setattr(Bench, "speed_up", speed_up)
+    monkeypatch.setattr(Target, "layer_seconds", layer_seconds)
     monkeypatch.setattr(mixed_precision, "SENSITIVITY_SECONDS", 1000)

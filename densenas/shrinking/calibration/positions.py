@@ -18,13 +18,14 @@ PAUSED_BYTES = 2**29
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29
 """For the original's outputs at the sampled positions, which wait in a file."""
-COVARIANCE_BYTES = 3 * 2**28
+COVARIANCE_BYTES, CURVATURE_BYTES = 3 * 2**28, 3 * 2**27
+"""For the second moments of all layers' inputs, and of their gradients."""
 ROW_BYTES = 2**29
 """For the features of the layer that is being repaired."""
 
 FEWEST_ROWS, ROWS_PER_FEATURE = 8192, 12
 """More rows fit a layer better, in proportionally more time."""
-WIDEST_BLOCK, NARROWEST_BLOCK = 6144, 256
+WIDEST_BLOCK, NARROWEST_BLOCK, WIDEST_CURVATURE = 6144, 256, 4096
 JUNCTION_BLOCK, BLOCK_PER_OUTPUT = 1152, 128
 """A junction's block has at most the first, or the second for each output if that is more.
 Otherwise time would grow as the cube of its sources."""
@@ -131,6 +132,10 @@ class Quotas:
         """The most features that share one covariance."""
         while self.block > NARROWEST_BLOCK and sum(map(self._bytes, layers)) > COVARIANCE_BYTES:
             self.block = self.block * 3 // 4
+        widths = np.sort([len(layer.outputs) // layer.groups for layer in layers])
+        too_wide = widths[4 * np.cumsum(widths**2) > CURVATURE_BYTES]
+        self.widest_curvature = too_wide.min(initial=WIDEST_CURVATURE + 1) - 1
+        """A layer with more outputs gets only the diagonal of its curvature."""
 
     def _block_of(self, layer: Layer) -> float:
         return min(self.block, _widest_block(layer))

@@ -39,8 +39,6 @@ CURVATURE_DAMPING = 0.05
 CHUNKS_PER_RELEASE = 8
 RECORDED_BYTES = 2**28
 """For the indices, and the results of TorchScript, that replays need."""
-WIDEST_CURVATURE = 4096
-"""A layer with more outputs gets only the diagonal of its curvature."""
 
 
 class SampledOutput:
@@ -97,12 +95,12 @@ def measure(
         try:
             with seeded(seed, *devices_of(dense.network.model)):
                 for number, chunk in enumerate(samples.chunks):
+                    if number % CHUNKS_PER_RELEASE == 0:
+                        release_free_memory()
                     run = _Probed(dense, tallies, number, unfreezes, copies)
                     _backpropagate(run, chunk(), objective)
                     if sum(recording.nbytes for recording in recordings) <= RECORDED_BYTES:
                         recordings.append(run.recording)
-                    if number % CHUNKS_PER_RELEASE == 0:
-                        release_free_memory()
                     progress(number + 1, len(samples.chunks))
             break
         except RuntimeError as error:
@@ -132,7 +130,7 @@ def _backpropagate(run: "_Probed", inputs: Any, objective: Objective) -> None:
 class _Tally:
     def __init__(self, plan: Plan, layer: Layer, samples: LayerSamples) -> None:
         self.layer, self.quotas, self.targets = layer, samples.quotas, samples.targets
-        self.file, self.matrix = samples.file, lowered(layer.matrix)
+        self.file = samples.file
         self.indices = self.quotas.blocks(layer, plan.features(layer))
         self.moments = [Moments(centred=layer.offset is not None) for _ in self.indices]
         self._products, self._squares = Gram(), torch.zeros(())
@@ -153,7 +151,7 @@ class _Tally:
         for indices, moments in zip(self.indices, self.moments, strict=True):
             whole = len(indices) == rows.shape[2]
             moments.add(rows if whole else rows.index_select(2, indices), sample.weights)
-        written = (rows.to(self.matrix) @ self.matrix.mT).float().transpose(0, 1).flatten(1)
+        written = (lowered(rows) @ lowered(layer.matrix).mT).float().transpose(0, 1).flatten(1)
         target = SampledOutput(sample, written + sample.shortcut(reading), self.file)
         self.targets[layer, reading.use, chunk] = target
 
@@ -170,7 +168,7 @@ class _Tally:
             scales = (energies.sum() / count / energies[picked].clamp_min(1e-37)).sqrt()
             rows = rows[picked] * scales[:, None]
         rows = self.layer.by_group(rows)
-        if rows.shape[2] > WIDEST_CURVATURE:
+        if rows.shape[2] > self.quotas.widest_curvature:
             self._squares = self._squares + rows.square().sum(1)
         else:
             self._products.add(rows)
