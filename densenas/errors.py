@@ -43,9 +43,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices[:16])}{more}" if choices else "There are none."
 
 
-def refuse_existing(out: Path, overwrite: bool = False) -> None:
+def refuse_existing(out: Path, overwrite: bool = False, flag: str = "--out") -> None:
     if out.exists() and not overwrite:
-        raise DenseNASError(f"{out} exists already. Give another --out, or add --overwrite.")
+        raise DenseNASError(f"{out} exists already. Give another {flag}, or add --overwrite.")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

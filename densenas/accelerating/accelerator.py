@@ -10,12 +10,12 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from densenas.accelerating.bench import CLEARLY, Bench
+from densenas.accelerating.bench import Bench
 from densenas.accelerating.mixed_precision import PrecisionSearch
 from densenas.accelerating.options import AccelerationOptions
 from densenas.accelerating.result import Acceleration, Candidate
 from densenas.deploy.inference import filled
-from densenas.deploy.latency import sized
+from densenas.deploy.latency import CLEARLY, sized
 from densenas.deploy.quantising.quantiser import FULL_LEVELS, SAFE_LEVELS, Quantiser, Recipe
 from densenas.deploy.rewrites.editing import graph_bytes, shape
 from densenas.deploy.rewrites.weighted_nodes import weighted_nodes

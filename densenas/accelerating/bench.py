@@ -23,9 +23,6 @@ from densenas.graph.running import arguments, placed_like
 ROUNDS, SECONDS = 3, 0.8
 """The least that two graphs are timed for."""
 
-CLEARLY = 1.03
-"""A smaller ratio of times may be the clock's noise."""
-
 
 class Bench:
     def __init__(self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime) -> None:

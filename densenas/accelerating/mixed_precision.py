@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-from densenas.accelerating.bench import CLEARLY, Bench
+from densenas.accelerating.bench import Bench
+from densenas.deploy.latency import CLEARLY
 from densenas.deploy.quantising.integer_nodes import is_stem
 from densenas.deploy.quantising.operators import ACTIVATING, MOVING
 from densenas.deploy.quantising.quantiser import Quantiser, Recipe

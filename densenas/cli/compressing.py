@@ -1,5 +1,6 @@
 """`accelerate` and `shrink`: a model by name, data by path. Heavy imports wait for a call."""
 
+import itertools
 import os
 import re
 import signal
@@ -90,8 +91,9 @@ def accelerate(
     """
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise DenseNASError(f"--out must be a file that ends in .onnx, which {out} is not.")
-    for path in filter(None, (out, chart)):
-        _require_writable(path, overwrite)
+    _require_writable(out, overwrite)
+    if chart:
+        _require_writable(chart, overwrite, "--chart")
     limit = seconds(time_limit, "--time-limit") if time_limit else None
     source, batches = _opened(
         session, model, data, column, samples, seed, input_size, weights, space, exports=True
@@ -178,7 +180,10 @@ def shrink(
     from densenas.sources.output_files import format_of, write
     from densenas.sources.source import FOLDER
 
-    portable = format_of(out, source) == FOLDER
+    portable, examples = format_of(out, source) == FOLDER, batches
+    if isinstance(batches, Iterator):  # It will be spent before the result is written.
+        examples = list(itertools.islice(batches, 1))
+        batches = itertools.chain(examples, batches)
     with _reporting(session):
         small = densenas.shrink(
             source.model,
@@ -193,19 +198,19 @@ def shrink(
             callbacks=[session.progress],
             **rule,
         )
-        use = write(small.model, source, batches, out)
+        use = write(small.model, source, examples, out)
     costs = asdict(small.cost) | {f"dense_{k}": n for k, n in asdict(small.dense_cost).items()}
     document = {"out": out, "portable": portable, **costs, "timing": small.timing}
     document |= {"fidelity": small.fidelity, "preprocessing": source.expects}
     return document, lambda: say(f"{small}\nWrote {out}. {use}")
 
 
-def _require_writable(out: Path, overwrite: bool) -> None:
+def _require_writable(out: Path, overwrite: bool, flag: str = "--out") -> None:
     if not out.is_dir() or any(out.iterdir()):
-        refuse_existing(out, overwrite)
+        refuse_existing(out, overwrite, flag)
     parent = next(filter(Path.exists, out.absolute().parents), out)
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise DenseNASError(f"{parent} is no folder that can be written to. Give another --out.")
+        raise DenseNASError(f"{parent} is no folder that can be written to. Give another {flag}.")
 
 
 def _opened(
@@ -231,14 +236,14 @@ def _opened(
     is_code = ".py:" in data or data.endswith(".py")
     found = None if is_code else sampled_data(Path(data), columns or (), samples, seed, session)
     from densenas.deploy.onnx_graph import require_onnx
-    from densenas.sources.opening import open_source, own_data
+    from densenas.sources.opening import open_source, user_data
 
     if exports:
         require_onnx()
     source = open_source(model, size, weights, space)
     if found is None:
         source.expects = f"like the batches of {Path(data).name}."
-    return source, own_data(data) if found is None else source.batches(found)
+    return source, user_data(data) if found is None else source.batches(found)
 
 
 @contextmanager

@@ -124,7 +124,9 @@ class TerminalSession(Session):
             if self._bar is None:
                 self._bars.start()
                 self._bar = self._bars.add_task(what, completed=done, figures="")
-            self._bars.update(self._bar, completed=done, total=total, figures=str(text(figures)))
+            self._bars.update(
+                self._bar, description=what, completed=done, total=total, figures=str(text(figures))
+            )
         elif newsworthy or now - self._last_line > PLAIN_LINE_SECONDS:
             since, first = self._began
             if done > first:

@@ -16,6 +16,8 @@ from densenas.graph.running import resized
 
 MOST_ROUNDS = 200
 SECONDS = 1.5
+CLEARLY = 1.03
+"""A smaller ratio of times may be the clock's noise."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def sized(example: Any, size: str | None) -> Any:
         return bool(sides) and x.ndim == len(sides) + (2 if x.is_floating_point() else 1)
 
     given = list(tensors(example).values())
+    if len(sides) == 1 and not any(map(fits, given)):  # a square picture
+        sides *= 2
     if sides and not any(map(fits, given)):
         shape = tuple(given[0].shape)
         raise DenseNASError(f"The size {size} does not fit this model's input, which is {shape}.")

@@ -8,7 +8,7 @@ block that it is no part of.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from densenas.graph.channels import Channels, Labels
 from densenas.graph.paths import ancestors
@@ -21,9 +21,16 @@ def unreached_weights(tapes: Sequence[Tape]) -> dict[str, Value]:
     return {
         name: value
         for name, value in tapes[0].held.items()
-        if isinstance(value.constant, nn.Parameter) and value.constant.numel() > 1
+        if _is_weight(value.constant)
         if not any(_has_rows(op) for tape in tapes for op in tape.held[name].consumers)
     }
+
+
+def _is_weight(x: Tensor | None) -> bool:
+    """A matrix among the buffers may be one too, such as the centres of classes."""
+    if x is None or x.numel() < 2:
+        return False
+    return isinstance(x, nn.Parameter) or (x.ndim == 2 and x.is_floating_point())
 
 
 def _has_rows(op: Op) -> bool:
@@ -37,14 +44,13 @@ def pin_what_they_may_read(
     if not (unreached := unreached_weights(tapes)):
         return set()
     name = max(unreached, key=lambda name: max(unreached[name].shape))
-    # A concatenation or a flattening may lie between, so any narrower value could be a part.
-    widest = max(unreached[name].shape)
+    # A concatenation, a flattening or a slice may lie between, so widths rule nothing out.
     reason = f"'{name.rpartition('.')[0] or name}' did not run on the data, and may read it"
     scopes = {path for name in unreached for path in ancestors(name)} | set(_outside_blocks(model))
     exposed = set()
     for value in {value for tape in tapes for path in scopes for value in tape.visible[path]}:
         for labels in channels.of(value):
-            if labels is not None and len(labels) <= widest:
+            if labels is not None:
                 channels.pin(labels, reason)
                 exposed.add(value)
     return exposed

@@ -27,6 +27,7 @@ UNSEEN_ANSWERS, TURNING_CHANGE, MOST_UNSEEN = 0.75, 0.2, 0.05
 """A confident model changes few answers, and a small set may show none. So once the calibrated
 margins move by `TURNING_CHANGE`, the interval allows for this many lost answers more."""
 RIVALS, MOST_DRAWS, DRAWS_PER_SAMPLE = 6, 64, 4096
+"""The classes that may win, and the jitters. More cost time, and hardly change the estimate."""
 
 
 class Classes(SoftmaxMeasure):

@@ -34,6 +34,7 @@ TOLERANCE = 0.35
 POINTS = 0.3
 """Of mAP, for each of this expected precision. Set by the labelled scores of YOLOv5n."""
 SCORE_BINS = 32
+"""Hits are tallied by score, so that pictures can be summed and resampled."""
 
 
 @dataclass(frozen=True)

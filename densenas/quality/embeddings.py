@@ -13,6 +13,7 @@ from densenas.quality.outputs import Outputs
 TOKEN_SHARE = 0.25
 """Of the loss, for each token's own cosine. It steadies the loss on few samples."""
 NEIGHBOURS, MOST_SEARCHED = 5, 1024
+"""Each sample's nearest, among at most so many: the search is quadratic."""
 
 _Reference = tuple[Positions, Positions, list[Tensor]]
 

@@ -36,9 +36,9 @@ LEAST_ERROR = 1 / 12 / 255**2
 class _Picture:
     positions: Positions
     pixels: Tensor
-    own_error: Tensor | None = None
+    original_error: Tensor | None = None
     """Each sample's, as a mean square."""
-    wholeness: float = 0.0
+    sample_weight: float = 0.0
 
 
 class Enlargements(Measure[_Picture]):
@@ -70,9 +70,11 @@ class Enlargements(Measure[_Picture]):
         reduced = reduced[:, :, _mirrored(size[0], height)][..., _mirrored(size[1], width)]
         made = run(small, reduced.to(small))[self.path][..., : truth.shape[2], : truth.shape[3]]
         errors = _luma((made.float() - truth.to(made.device)).movedim(1, -1)).square().mean((1, 2))
-        wholeness = min(1, height * width / PICTURE_PIXELS) ** 0.25
+        sample_weight = min(1, height * width / PICTURE_PIXELS) ** 0.25
         return replace(
-            reference, own_error=FINER_ERROR / scale**0.5 * errors, wholeness=0.9 * wholeness
+            reference,
+            original_error=FINER_ERROR / scale**0.5 * errors,
+            sample_weight=0.9 * sample_weight,
         )
 
     def residuals(self, outputs: Outputs, reference: _Picture) -> list[Tensor]:
@@ -83,13 +85,15 @@ class Enlargements(Measure[_Picture]):
 
     def statistics(self, outputs: Outputs, reference: _Picture) -> Tensor:
         """The change's mean square, the original's own error, and how far to trust that."""
-        assert reference.own_error is not None
+        assert reference.original_error is not None
         errors = _luma(reference.positions(outputs[self.path]) - reference.pixels).square().mean(1)
-        return torch.stack([errors, reference.own_error, errors * 0 + reference.wholeness], dim=1)
+        return torch.stack(
+            [errors, reference.original_error, errors * 0 + reference.sample_weight], dim=1
+        )
 
     def pooled(self, statistics: Tensor) -> Tensor:
-        changes, errors, wholeness = statistics.T
-        errors = errors.mean().lerp(errors, wholeness).clamp_min(self.least_error)
+        changes, errors, sample_weight = statistics.T
+        errors = errors.mean().lerp(errors, sample_weight).clamp_min(self.least_error)
         return 10 * (1 + changes / errors).log10()[:, None]
 
     def unseen(self, statistics: Tensor) -> float:

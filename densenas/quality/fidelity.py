@@ -49,7 +49,7 @@ class Fidelity:
     @property
     def ruined(self) -> bool:
         """Whether it may well have lost a tenth of its score."""
-        return self.imitates and not (self.drop + self.high) / 2 < MEASURES[self.kind].ruinous_drop
+        return self.imitates and MEASURES[self.kind].is_ruined(self.drop, self.high)
 
     def samples_needed(self, max_drop: float) -> int:
         """About how many samples would put the whole interval on one side of `max_drop`."""

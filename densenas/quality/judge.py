@@ -43,6 +43,7 @@ class Judge:
     Args:
         outputs: the kind of output, or another judge's `measure`. By default it is recognised.
         model: the original, as evidence of that.
+        has_class_labels: whether an output of unclear kind is known to be logits.
 
     >>> import torch
     >>> judge = Judge(lambda x: x, list(torch.randn(4, 16, 3)))
@@ -57,11 +58,12 @@ class Judge:
         batches: Sequence[Any],
         outputs: str | Objective | None = None,
         model: nn.Module | None = None,
+        has_class_labels: bool = False,
     ) -> None:
         self.batches = batches
         first: list[Observation] = []
         if not isinstance(outputs, Objective):
-            outputs, first = _fitted(original, batches, outputs, model)
+            outputs, first = _fitted(original, batches, outputs, model, has_class_labels)
         self.measure = outputs
         seen = (
             first.pop(0) if first else _observed(original, batch, outputs.parameters)
@@ -113,14 +115,14 @@ class Judge:
         loss, measures = _total(losses), self.measure.measures
         tables = [torch.cat(column) for column in zip(*statistics, strict=True)]
         # In the unit of the first output, so that one `max_drop` holds for all.
-        estimates = [
-            [
-                self.measure.default_max_drop / measure.default_max_drop * x
-                for x in _estimate(measure, table)
-            ]
-            for measure, table in zip(measures, tables, strict=True)
-        ]
-        at = estimates.index(max(estimates))
+        estimates, is_ruined = [], []
+        for measure, table in zip(measures, tables, strict=True):
+            drop, _, high = found = _estimate(measure, table)
+            estimates.append(
+                [self.measure.default_max_drop / measure.default_max_drop * x for x in found]
+            )
+            is_ruined.append(measure.is_ruined(drop, high))
+        at = max(range(len(measures)), key=lambda n: (is_ruined[n], estimates[n]))
         chief = at if measures[at].default_max_drop == self.measure.default_max_drop else 0
         squares = torch.cat(errors).square()
         return Fidelity(
@@ -130,7 +132,7 @@ class Judge:
             kind=measures[chief].name,
             drop=estimates[at][0],
             low=estimates[at][1],
-            high=estimates[at][2],
+            high=max(high for *_, high in estimates),
             loss=loss,
             worst=measures[at].worst(tables[at].mean(0), len(measures) > 1),
             is_recognised=self.measure.is_recognised,
@@ -169,15 +171,17 @@ def _observed(original: Runner, batch: Any, parameters: Sequence[str]) -> Observ
 
 
 @torch.no_grad()
-def objective_for(
-    original: Runner, batches: Sequence[Any], outputs: str | None, model: nn.Module | None
-) -> Objective:
-    """The measure that a judge of these batches would have."""
-    return _fitted(original, batches, outputs, model)[0]
+def objective_for(original: Runner, batches: Sequence[Any], *evidence: Any) -> Objective:
+    """The measure that a `Judge` with these arguments would have."""
+    return _fitted(original, batches, *evidence)[0]
 
 
 def _fitted(
-    original: Runner, batches: Sequence[Any], kind: str | None, model: nn.Module | None
+    original: Runner,
+    batches: Sequence[Any],
+    kind: str | None,
+    model: nn.Module | None,
+    has_class_labels: bool = False,
 ) -> tuple[Objective, list[Observation]]:
     kind = kind and checked_kind(kind)
     parameters = [] if model is None else list(inspect.signature(model.forward).parameters)
@@ -188,7 +192,7 @@ def _fitted(
         size += sum(x.nbytes for x in seen.outputs.values())
         if samples >= EVIDENCE_SAMPLES or size >= EVIDENCE_BYTES:
             break
-    return Objective(*recognise(first, model, kind), parameters), first
+    return Objective(*recognise(first, model, kind, has_class_labels), parameters), first
 
 
 def _excerpt(seen: Observation, path: TreePath) -> tuple[tuple[Tensor, ...], Tensor]:

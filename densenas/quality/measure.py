@@ -77,6 +77,10 @@ class Measure(ABC, Generic[Reference]):
     def drop(self, means: Tensor) -> Tensor:
         """From (..., k) to (...), so that many resamplings are one call."""
 
+    @classmethod
+    def is_ruined(cls, drop: float, high: float) -> bool:
+        return not (drop + high) / 2 < cls.ruinous_drop
+
     def unseen(self, statistics: Tensor) -> float:
         """What may add to the drop, though the samples do not show it."""
         return 0.0

@@ -41,7 +41,10 @@ def checked_kind(name: str) -> str:
 
 
 def recognise(
-    seen: Sequence[Observation], model: nn.Module | None, named: str | None
+    seen: Sequence[Observation],
+    model: nn.Module | None,
+    named: str | None,
+    has_class_labels: bool = False,
 ) -> tuple[list[Measure[Any]], bool]:
     """A measure for each output that matters, the chief one first, and whether its kind is known.
 
@@ -56,11 +59,16 @@ def recognise(
     if named in (None, "detections") and (found := _detections(seen, modules, bool(named))):
         # YOLO's segmenters return ((rows, prototypes), by-products), or for export the pair.
         beside = [path for path in floats if path and found.path[:-1] == path[:-1]]
-        masks = [Prototypes(path, seen) for path in beside if floats[path].ndim == 4]
-        return [found, *masks * isinstance(found, RawDetections)], True
+        if not isinstance(found, RawDetections):
+            has_queries = isinstance(found, QueryDetections)
+            beside = [path for path in beside if has_queries and "mask" in name_of(path)]
+        return [found, *(Prototypes(path, seen) for path in beside if floats[path].ndim == 4)], True
     paths = _results([path for path in floats if all(path in batch.outputs for batch in seen)])
     paths = [path for path in paths if not _repeats(floats[path], [*floats.values()])]
     kinds = {path: _kind(path, seen, modules) if named != "values" else named for path in paths}
+    if has_class_labels and named is None and not any(kinds.values()):
+        axes = floats[paths[0]].ndim
+        kinds[paths[0]] = "classes" if axes == 2 else "tags" if axes > 3 else None
     if named is not None and named not in kinds.values():
         fitting = [path for path in paths if _can_be(named, path, seen[0])]
         if not fitting:

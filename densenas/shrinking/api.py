@@ -103,6 +103,9 @@ def derive(
 def _reported(found: Derivation, shrinker: Shrinker, notes: list[str]) -> Derivation:
     """With the task's metric, and a warning of what was ruined."""
     found = replace(found, metric=shrinker.task_metric(found.model))
+    if found.metric and found.metric.is_clearly_worse and found.fidelity:
+        # Training on the task then excuses no difference from the original.
+        found = replace(found, fidelity=replace(found.fidelity, imitates=True))
     verdicts = [
         verdict
         for verdict in (found.metric, found.fidelity)

@@ -17,6 +17,7 @@ from densenas.space.wiring import Wiring
 
 Connection = tuple[str, str]
 SWAPS_PER_CONNECTION = 20
+"""Enough tries for a wiring to forget where it began."""
 
 
 def shuffled(supernet: nn.Module, genotype: Genotype, seed: int) -> Genotype:

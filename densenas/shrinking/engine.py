@@ -15,7 +15,6 @@ from densenas.graph.running import call
 from densenas.quality.fidelity import Fidelity
 from densenas.quality.judge import Judge, objective_for
 from densenas.quality.objective import Objective
-from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
@@ -48,7 +47,6 @@ class Engine:
 
     Args:
         outputs: the kind of output, if it is not to be recognised.
-        has_class_labels: whether an output of unclear kind is known to be logits.
     """
 
     def __init__(
@@ -57,11 +55,10 @@ class Engine:
         calibration: CalibrationSet,
         report: Report,
         outputs: str | None = None,
-        has_class_labels: bool = False,
     ) -> None:
         self.original, self.network, self.report = original, original.network, report
         self.calibration, self.dense = calibration, Plan.dense(original.network)
-        self._outputs, self._has_class_labels = outputs, has_class_labels
+        self._outputs = outputs
         self.checker = Checker(original, calibration)
         self.chunk_size = chunk_size(self.network.tape, batch_size(original.inputs))
         fitting, choosing, self._confirming = calibration.three_parts()
@@ -116,12 +113,8 @@ class Engine:
     @cached_property
     def measure(self) -> Objective:
         model, count = self.network.model, math.ceil(EVIDENCE_SHARE * len(self.fitted))
-        fit = partial(objective_for, self.runner(model), self.fitted[:count], model=model)
-        found = fit(self._outputs)
-        if self._has_class_labels and not found.is_recognised:
-            axes = next(iter(outputs_of(self.runner(model)(self.calibration.few(1))).values())).ndim
-            return fit("classes") if axes == 2 else fit("tags") if axes > 3 else found
-        return found
+        evidence = self._outputs, model, self.calibration.has_class_labels
+        return objective_for(self.runner(model), self.fitted[:count], *evidence)
 
     @cached_property
     def judge(self) -> Judge:

@@ -24,6 +24,7 @@ from densenas.training.retraining import retrain
 
 BATCH = 16
 RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
+"""Muon's, for a slight cut up to a deep one. Their trials cost about a tenth of the steps."""
 TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.03, 6, 50
 LEAST_GAIN = 0.03
 """A smaller fall in the loss of distillation is as likely to be chance."""
@@ -60,7 +61,7 @@ def recover(
         validations.extend([progress.metrics] if progress.metrics else [])
 
     with ExitStack() as stack:
-        if isinstance(task, Imitation):
+        if isinstance(task, SelfDistillation):
             stack.enter_context(model.register_forward_pre_hook(_in_eval_mode))
         try:
             settings["lr"] = _rate(model, task, steps, settings)
@@ -80,7 +81,7 @@ def recover(
 
 def _is_gain(task: BaseTask, first: dict[str, float], last: dict[str, float]) -> bool:
     """By the last validation, since the best of several is partly luck."""
-    if isinstance(task, Imitation):
+    if isinstance(task, SelfDistillation):
         return last["loss"] < (1 - LEAST_GAIN) * first["loss"] and last["drop"] <= first["drop"]
     return task.merit(last) >= task.merit(first) and last.get("loss", 0) <= first.get("loss", 0)
 
@@ -115,7 +116,7 @@ def _rate(model: nn.Module, task: BaseTask, steps: int, settings: dict[str, Any]
     return RATES[at]
 
 
-class Imitation(BaseTask):
+class SelfDistillation(BaseTask):
     """Distillation by the engine's measure, on all the data but the samples that are held out.
 
     Args:

@@ -29,7 +29,7 @@ from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Count, Latency, Meter
 from densenas.shrinking.engine import Engine
-from densenas.shrinking.finetune import BATCH, Imitation, recover
+from densenas.shrinking.finetune import BATCH, SelfDistillation, recover
 from densenas.shrinking.moves import MOVES
 from densenas.shrinking.result import Derivation, TaskMetric
 from densenas.shrinking.search.planner import Choice, Planner
@@ -63,9 +63,7 @@ class Shrinker:
         *,
         keep_class: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-            raise DenseNASError(f"Give an nn.Module with parameters, not a {type(model).__name__}.")
-        require_rebuildable(model := getattr(model, "_orig_mod", model))  # under torch.compile
+        model = checked_model(model)
         self.model, self.data, self.seed = model, data, seed
         self.device, self.callbacks = pick_device(device), callbacks
         if device == "auto" and self.device.type == "mps" and precision_of(model) == torch.float64:
@@ -188,7 +186,9 @@ class Shrinker:
             has_gained = recover(
                 model, task, steps, self.seed, self.device, self.callbacks, rule.protect
             )
-            imitates = not has_gained or (isinstance(task, Imitation) and task.follows_original)
+            imitates = not has_gained or (
+                isinstance(task, SelfDistillation) and task.follows_original
+            )
         fidelity = None
         if judged:
             fidelity = replace(engine.fidelity(working_copy(model, self.device)), imitates=imitates)
@@ -212,8 +212,12 @@ class Shrinker:
     def recovery_task(self, rule: Rule) -> BaseTask:
         """The task itself if it has its own loss, or else to match its teacher or the original."""
         if isinstance(self.data, Distillation):
-            return Imitation(self._engine(rule), working_copy(self.data.teacher, self.device))
-        return self.data if isinstance(self.data, BaseTask) else Imitation(self._engine(rule))
+            return SelfDistillation(
+                self._engine(rule), working_copy(self.data.teacher, self.device)
+            )
+        return (
+            self.data if isinstance(self.data, BaseTask) else SelfDistillation(self._engine(rule))
+        )
 
     def _engine(self, rule: Rule, steps: int = 0) -> Engine:
         key = rule.protect, rule.samples, rule.outputs
@@ -225,10 +229,7 @@ class Shrinker:
             where = calibration.to_record(), self.device, rule.protect
             original = Supernet(wiring, *where) if wiring else Original(self.model, *where)
             calibration.model = original.network.model
-            is_labelled = isinstance(self.data, BaseTask) and self.data.has_class_labels
-            self._engines[key] = Engine(
-                original, calibration, self._report, rule.outputs, is_labelled
-            )
+            self._engines[key] = Engine(original, calibration, self._report, rule.outputs)
         return self._engines[key]
 
     def planner(self, rule: Rule, meter: Meter | None = None) -> Planner:
@@ -272,6 +273,14 @@ class Shrinker:
 
     def _repeatable(self) -> AbstractContextManager[None]:
         return repeatable(self.seed, self.device)
+
+
+def checked_model(model: nn.Module) -> nn.Module:
+    """Out of its wrapper, if it is under `torch.compile`."""
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise DenseNASError(f"Give an nn.Module with parameters, not a {type(model).__name__}.")
+    require_rebuildable(model := getattr(model, "_orig_mod", model))
+    return model
 
 
 @contextmanager

@@ -273,4 +273,6 @@ def _rebuilt(holder: nn.Module, path: str, fields: dict[str, int]) -> nn.Module:
     model.to(narrowed.device).train(narrowed.training)
     if path:
         holder.set_submodule(path, model)
+    for module in holder.modules():
+        vars(module).pop("save_pretrained", None)  # a refusal that no longer holds
     return holder if path else model

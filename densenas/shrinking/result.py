@@ -24,9 +24,15 @@ class TaskMetric:
     higher_is_better: bool
 
     @property
+    def is_clearly_worse(self) -> bool:
+        """By a tenth."""
+        lost = self.before - self.after if self.higher_is_better else self.after - self.before
+        return not lost <= 0.1 * abs(self.before)
+
+    @property
     def ruined(self) -> bool:
         """Whether a score has lost a tenth. A loss or an error has no such scale."""
-        return self.higher_is_better and not self.after >= self.before - 0.1 * abs(self.before)
+        return self.higher_is_better and self.is_clearly_worse
 
     def __str__(self) -> str:
         text = f"The task's {self.name} went from {self.before:.4g} to {self.after:.4g}."

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from densenas.deploy.latency import CLEARLY
 from densenas.shrinking.apply.original import working_copy
 from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.shrinking.config import Rule
@@ -11,6 +12,7 @@ from densenas.shrinking.result import Derivation
 from densenas.shrinking.search.floor import HELD_OUT, QualityFloor, search_cuts
 
 JUDGING_BATCH = 8
+"""Larger batches are hardly quicker on a CPU, and take more memory."""
 
 
 def within_floor(
@@ -27,21 +29,30 @@ def within_floor(
     planner, doubts = shrinker.planner(rule), [""]
     best: Derivation | None = None
 
-    def cost(found: Derivation) -> float:
-        return found.timing.seconds if found.timing else found.cost[rule.measure]
+    def is_cheapest(found: Derivation) -> bool:
+        if found.timing:
+            return found.timing.speed_up > (
+                best.timing.speed_up if best and best.timing else CLEARLY
+            )
+        return found.cost[rule.measure] < (best.cost if best else found.dense_cost)[rule.measure]
 
     def attempt(share: float) -> float:
         nonlocal best
         found = shrinker.near(planner, rule, share, steps=steps, judged=False)
         loss = floor.estimate(model := working_copy(found.model, shrinker.device))
-        if best is None or cost(found) <= cost(best):
+        if is_cheapest(found):
             loss = floor.confirm(model) if floor.may_admit(loss) else loss
             doubts.append(floor.doubt(loss))
             best = replace(found, fidelity=loss.fidelity) if floor.admits(loss) else best
         return floor.used(loss)
 
-    search_cuts(attempt)
+    try:
+        search_cuts(attempt)
+    except KeyboardInterrupt:
+        if best is None:
+            raise
+        return best, ["This is the best so far: it was interrupted."]
     if best is not None:
         return best, []
-    note = f"No smaller network could be shown to be within max_drop. {max(doubts)}"
+    note = f"No cheaper network could be shown to be within max_drop. {max(doubts)}"
     return shrinker.near(planner, rule, 1), [note.strip()]

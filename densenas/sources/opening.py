@@ -17,12 +17,12 @@ from densenas.runs import folder, user_code
 from densenas.runs.model_files.blueprint import Blueprint
 from densenas.runs.model_files.model_file import ModelFile, is_shipped, model_path
 from densenas.sources import ultralytics_models
-from densenas.sources.own_models import OwnSource
 from densenas.sources.sentence_models import SentenceSource
 from densenas.sources.source import ModelSource, Size, library, loading
 from densenas.sources.timm_models import TimmSource
 from densenas.sources.transformers_models import TransformersSource
 from densenas.sources.upscaler_models import UpscalerSource
+from densenas.sources.user_models import UserSource
 from densenas.space.origin import mark_origin
 
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0"}
@@ -51,7 +51,7 @@ def open_source(
     with loading(name):
         if is_code:
             model = Blueprint(space=name, options={}).original(weights=weights)
-            return OwnSource(name, model, _preprocess_beside(name), size)
+            return UserSource(name, model, _preprocess_beside(name), size)
         if is_ours and ultralytics_models.is_checkpoint(path):
             return ultralytics_models.UltralyticsSource(path, size)
         if is_ours:
@@ -65,7 +65,7 @@ def open_source(
         return _of_repository(name, partial(_hub_json, name), "hf-hub:", size)
 
 
-def own_data(name: str) -> Any:
+def user_data(name: str) -> Any:
     """Batches or a task, or what a function of no arguments makes."""
     found = user_code.load(name)
     with loading(name):
@@ -79,7 +79,7 @@ def _of_model_file(name: str, size: Size | None, space: str | None) -> ModelSour
         return UpscalerSource(name, found.network, space)
     shape: Any = getattr(found.blueprint.example()[0], "shape", ())
     trained = (shape[3], shape[2]) if len(shape) == 4 else None
-    return OwnSource(name, found.network, _preprocess_beside(space), size or trained)
+    return UserSource(name, found.network, _preprocess_beside(space), size or trained)
 
 
 def _preprocess_beside(code: str | None) -> Callable[..., Any] | None:

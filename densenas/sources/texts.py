@@ -67,11 +67,19 @@ def _table(path: Path, text: str) -> Table:
     delimiters = stated[1] if stated else _DELIMITERS.get(suffix, "\t")
     delimiter = max(delimiters, key=lambda mark: _agreement(text, mark))
     # Prose has commas too, and a text file is a table only if nearly every line says so.
-    if _agreement(text, delimiter) > (0.5 if suffix in _DELIMITERS else 0.9):
+    is_table = _agreement(text, delimiter) > (0.5 if suffix in _DELIMITERS else 0.9)
+    if is_table and (stated or not _is_one_named_column(text, delimiter)):
         return _of_rows(path, _rows(path, text, delimiter))
     if suffix in _DELIMITERS:  # One column, whose commas may or may not be in quotes.
         return _of_rows(path, _rows(path, text, "\t"))
     return ["1"], [[line] for line in text.split("\n")]
+
+
+def _is_one_named_column(text: str, delimiter: str) -> bool:
+    """One word, over lines whose every delimiter has a space after it, as in prose."""
+    name, _, rest = text.strip().partition("\n")
+    is_prose = delimiter in ",;" and not re.search(f"{delimiter}[^ \\d]", rest[: 200 * _HEAD])
+    return is_prose and f"{delimiter} " in rest and bool(re.fullmatch(r'"?\w+"?', name))
 
 
 def _agreement(text: str, delimiter: str) -> float:
@@ -89,6 +97,7 @@ def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(2**30)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, line = [], 1
+    lines = [(at, raw.split("\t")) for at, raw in enumerate(text.split("\n"), 1) if raw.strip()]
     try:
         for row in reader:
             rows.append((line, row))
@@ -98,9 +107,12 @@ def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
             raise DenseNASError(
                 f'Line {line} of {path} has a stray quote. Write "" for each quote within quotes.'
             ) from None
-        # Spreadsheets quote the cells of a TSV file, and other programs never do.
-        rows = [(at, raw.split("\t")) for at, raw in enumerate(text.split("\n"), 1)]
-    return [(at, row) for at, row in rows if any(cell.strip() for cell in row)]
+        return lines  # Spreadsheets quote the cells of a TSV file, and other programs never do.
+    rows = [(at, row) for at, row in rows if any(cell.strip() for cell in row)]
+    widths = {len(row) for _, row in lines}
+    # If each line is a whole row, a quote that joins lines is part of a text.
+    is_whole = delimiter == "\t" and len(widths) == 1 and widths != {1}
+    return lines if is_whole and len(rows) < len(lines) else rows
 
 
 def _of_rows(path: Path, numbered: list[tuple[int, list[str]]]) -> Table:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from densenas.errors import DenseNASError
+from densenas.graph.sized_calls import WrappedMethod
 from densenas.space.changes import Change, indices, spans
 
 _TIMM_WIDTHS = ("num_features", "head_hidden_size", "embed_dim", "in_features", "hidden_size")
@@ -29,6 +30,8 @@ def adapt_to_library(shrunk: nn.Module, original: nn.Module, changes: Mapping[st
             vars(module)["save_pretrained"] = _refuse_to_save
         if inside and hasattr(type(module), "get_classifier"):
             _set_timm_widths(module, original.get_submodule(path), inside)
+            if any(change.merged for change in inside.values()):
+                vars(module)["reset_classifier"] = SamePooling(module, "reset_classifier")
         if inside and isinstance(module, yolo):
             vars(module)[_YOLO_MARK] = ShrunkYolo()
             # Its exporter swaps in this twin of `forward`, which holds the old widths.
@@ -41,6 +44,18 @@ def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
         "No config describes this model's layers, so from_pretrained could not load it. Shrink a "
         "transformers model with portable=True, or use densenas.save and densenas.load(into=)."
     )
+
+
+class SamePooling(WrappedMethod):
+    """timm's `reset_classifier`, where tokens are merged for the pooling that there is."""
+
+    def __call__(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool not in (None, getattr(self.module, "global_pool", None)):
+            raise DenseNASError(
+                "This model merges tokens, so it must keep its pooling. Change that before "
+                "shrinking, or leave tokens out of moves."
+            )
+        self.run(num_classes)
 
 
 def _set_timm_widths(shrunk: Any, original: Any, changes: Mapping[str, Change]) -> None:

@@ -20,7 +20,7 @@ from densenas.space.junction import Junction
 from densenas.space.skipping import SkippedForward
 from densenas.space.thin_layers import Constant, Joined, linear, thinned
 from densenas.space.tracing import trace
-from densenas.space.unpacked_attention import UnpackedAttention, can_unpack, leave_nested_tensors
+from densenas.space.unpacked_attention import UnpackedAttention, can_unpack, leave_fused_paths
 
 Changes = Mapping[str, Change]
 REPLACEMENTS: dict[str, Callable[[nn.Module, dict[str, Any]], nn.Module]] = {}
@@ -73,7 +73,7 @@ def replace_layers(model: nn.Module, changes: Changes, *, fill: bool = True) -> 
             new[id(module)] = REPLACEMENTS[name](new.get(id(module), module), settings)
     for module in list(model.modules()):
         module._modules |= {name: new.get(id(old), old) for name, old in module._modules.items()}
-    leave_nested_tensors(model)
+    leave_fused_paths(model)
 
 
 def resize_calls(model: nn.Module, changes: Changes) -> None:
@@ -152,7 +152,7 @@ def _replacement(module: Any, path: str, change: Change, fill: bool) -> nn.Modul
     if _exceeds([full, pointwise], [width, width]) or (change.rank or 0) > module.weight.numel():
         raise _misfit(path, "has too few channels")
     if (change.rank and pointwise) or (change.split and isinstance(module, nn.Linear)):
-        raise _misfit(path, "cannot have such a bottleneck")
+        raise _misfit(path, "cannot have such a low-rank factorisation")
     full = full or ([] if pointwise else [(0, width)])
     return thinned(module, full, pointwise, change.rank, split=change.split, fill=fill)
 

@@ -20,12 +20,12 @@ class UnpackedAttention(nn.Module):
     """Takes the arguments of `nn.MultiheadAttention`, and gives its results."""
 
     in_proj_bias, _qkv_same_embed_dim = None, False
-    """These keep `nn.TransformerEncoderLayer` off its fused path, which calls no module."""
+    """These keep a subclass of `nn.TransformerEncoderLayer` off the fused path."""
 
     def __init__(self, packed: nn.MultiheadAttention) -> None:
         super().__init__()
         self.num_heads, self.head_dim = packed.num_heads, packed.head_dim
-        self.dropout, self.batch_first = packed.dropout, packed.batch_first
+        self.dropout, self.batch_first = float(packed.dropout), packed.batch_first
         apart = packed.q_proj_weight, packed.k_proj_weight, packed.v_proj_weight
         weights = apart if packed.in_proj_weight is None else _thirds(packed.in_proj_weight)
         biases = [None] * 3 if packed.in_proj_bias is None else _thirds(packed.in_proj_bias)
@@ -48,18 +48,20 @@ class UnpackedAttention(nn.Module):
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal needs the causal attn_mask too.")
         is_batched = query.ndim == 3
-        q, k, v = map(self._by_head, (self.q_proj(query), self.k_proj(key), self.v_proj(value)))
+        q, k = self._by_head(self.q_proj(query)), self._by_head(self.k_proj(key))
+        v = self._by_head(self.v_proj(value))
         mask = None if attn_mask is None else _additive(attn_mask, q)
         if mask is not None and mask.ndim == 3:
             mask = mask.reshape(q.shape[0], -1, q.shape[2], k.shape[2])
         if key_padding_mask is not None:
             padding = _additive(key_padding_mask, q).unsqueeze(-2).unsqueeze(-2)
             mask = padding if mask is None else mask + padding
-        dropout, weights = self.dropout if self.training else 0.0, None
+        dropout = self.dropout if self.training else 0.0
+        weights: Tensor | None = None
         if need_weights:
             scores = (q * self.head_dim**-0.5) @ k.transpose(2, 3)
             weights = (scores if mask is None else scores + mask).softmax(-1)
-            weights = functional.dropout(weights, dropout) if dropout else weights
+            weights = functional.dropout(weights, dropout) if dropout > 0 else weights
             x = weights @ v
             weights = weights.mean(1, keepdim=True)[:, 0] if average_attn_weights else weights
             weights = weights if is_batched else weights[0]
@@ -85,8 +87,47 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)
 
 
-def leave_nested_tensors(model: nn.Module) -> None:
-    """Only the fused path takes them."""
-    for encoder in (each for each in model.modules() if isinstance(each, nn.TransformerEncoder)):
-        if any(isinstance(each, UnpackedAttention) for each in encoder.modules()):
+class UnfusedEncoderLayer(nn.TransformerEncoderLayer):
+    """Without the fused path, which reads an attention's packed weights."""
+
+    zeroes_padding: bool
+    """In eval mode, at the ends of sequences, as an encoder's nested tensors did. A plain sum over
+    the positions relies on that."""
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        x = self.norm1(src) if self.norm_first else src
+        x = src + self._sa_block(x, src_mask, src_key_padding_mask, is_causal)
+        if self.norm_first:
+            return x + self._ff_block(self.norm2(x))
+        x = self.norm1(x)
+        x = self.norm2(x + self._ff_block(x))
+        zeroes = self.zeroes_padding and not self.training and src_mask is None and x.ndim == 3
+        if zeroes and src_key_padding_mask is not None:
+            padding = src_key_padding_mask != 0
+            is_at_ends = ~(padding[:, :-1] & ~padding[:, 1:]).any()
+            x = x.masked_fill((padding & is_at_ends).unsqueeze(2), 0.0)
+        return x
+
+
+def leave_fused_paths(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.TransformerEncoderLayer and _is_unpacked(layer):
+            layer.__class__ = UnfusedEncoderLayer
+            vars(layer)["zeroes_padding"] = False
+            # TorchScript compiles the encoder's look at these, though it never runs.
+            vars(layer.self_attn).update(in_proj_weight=torch.empty(0), in_proj_bias=torch.empty(0))
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder) and _is_unpacked(encoder):
+            if encoder.use_nested_tensor:
+                vars(encoder.layers[-1])["zeroes_padding"] = True
             encoder.use_nested_tensor = False
+
+
+def _is_unpacked(module: nn.Module) -> bool:
+    return any(isinstance(each, UnpackedAttention) for each in module.modules())

@@ -112,8 +112,8 @@ class Study:
                 trials = self.trials()
                 running = (t for t in trials if t.state == "running" and t.number not in but_for)
                 trial = next((t for t in running if self._hold(t.number, held)), None)
-                has_room = len(trials) < self.read()["trials"]
-                if trial is None and has_room and self._hold(len(trials), held):
+                has_trials_left = len(trials) < self.read()["trials"]
+                if trial is None and has_trials_left and self._hold(len(trials), held):
                     trial = propose(trials)
                     self.save(trial)
             yield trial

@@ -117,8 +117,35 @@ def test_shrink_takes_a_drop_in_place_of_a_budget(classifier):
     assert careful.fidelity.high <= 0.005
 
 
+def test_ctrl_c_in_shrink_keeps_what_was_confirmed(classifier):
+    def interrupt(progress):
+        repairs.extend([progress] * (progress.stage == "repair" and progress.step == 0))
+        if len(repairs) == 2:
+            raise KeyboardInterrupt
+
+    repairs, options = [], {"outputs": "classes", "callbacks": [interrupt]}
+    with pytest.warns(UserWarning, match="interrupted"):
+        small = densenas.shrink(classifier, blobs(500)[0], max_drop=0.05, **options)
+    assert small.cost.params < 0.8 * small.dense_cost.params
+
+
+def test_shrink_gives_up_no_quality_for_no_speed(classifier, monkeypatch):
+    monkeypatch.setattr(latency.Stopwatch, "time", lambda *_: latency.Timing(0.99, 1))
+    with pytest.warns(UserWarning, match="No cheaper network"):
+        same = densenas.shrink(classifier, blobs(64)[0], max_drop=0.5, cost="latency")
+    assert same.cost == same.dense_cost
+
+
+def test_a_tasks_cross_entropy_tells_the_floor_that_outputs_are_classes(classifier, tmp_path):
+    task = densenas.Task([blobs(300)], [blobs(100)], functional.cross_entropy)
+    assert (
+        densenas.export(classifier, blobs(1)[0], tmp_path / "a.onnx", int8=task).measure
+        == "classes"
+    )
+
+
 def test_shrink_returns_the_original_if_nothing_may_be_lost(classifier):
-    with pytest.warns(UserWarning, match="No smaller network"):
+    with pytest.warns(UserWarning, match="No cheaper network"):
         same = densenas.shrink(classifier, blobs(64)[0], max_drop=0)
     assert same.cost == same.dense_cost
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 import densenas as library
 from densenas.cli.terminal import TerminalSession
+from densenas.deploy.latency import sized
 from densenas.runs.session import Session
 from densenas.sources.data import sampled_data
 from densenas.sources.opening import open_source
@@ -109,6 +110,17 @@ def test_data_may_be_batches_from_a_file(densenas, files):
     assert sum(x.numel() for x in again.parameters()) == found["params"] <= 419 / 2
 
 
+def test_a_generator_also_gives_the_example_of_a_file(densenas, files):
+    Path("data.py").write_text("import torch\ndef made(): yield from torch.randn(4, 8, 1, 12, 12)")
+    densenas("shrink", "net.py:Net", "--data", "data.py:made", "--out", "a.onnx", "--budget", "50%")
+    assert onnxruntime.InferenceSession("a.onnx").get_inputs()[0].shape[1] == 1
+
+
+def test_one_number_is_the_side_of_a_square():
+    assert sized(torch.rand(1, 3, 8, 6), "32").shape == (1, 3, 32, 32)
+    assert sized(torch.ones(1, 5, dtype=torch.long), "32").shape == (1, 32)
+
+
 def test_a_shrunk_shipped_model_upscales(densenas, pictures):
     command = "shrink", "x2-tiny", "--data", pictures, "--budget", "80%", "--moves", "width"
     assert (
@@ -141,7 +153,8 @@ def test_ctrl_c_reaches_the_library_which_keeps_the_best_so_far(densenas, files,
         ("accelerate x2 --data . --out a.onnx", "holds no pictures"),
         ("accelerate x2 --data PICTURES --out a.pt", "ends in .onnx"),
         ("accelerate x2 --data PICTURES --out net.py/a.onnx", "can be written"),
-        ("accelerate x2 --data PICTURES --out a.onnx --chart net.py", "exists already"),
+        ("accelerate x2 --data PICTURES --out a.onnx --chart net.py", "another --chart"),
+        ("accelerate x2 --data PICTURES --out a.onnx --protect nose", "no module 'nose'"),
         ("accelerate x2 --data PICTURES --out a.onnx --time-limit soon", "--time-limit takes"),
         ("accelerate x2 --data PICTURES --out a.onnx --weights net.py", "--weights goes with"),
         ("accelerate missing.pt --data PICTURES --out a.onnx", "no model file"),

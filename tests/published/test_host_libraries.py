@@ -70,6 +70,16 @@ def test_timm_builds_a_new_head_on_the_narrower_features(name):
     assert small(x[:2]).shape == (2, 3)
 
 
+def test_a_vit_that_merges_tokens_takes_a_new_head_but_no_other_pooling():
+    model = pytest.importorskip("timm").create_model("test_vit", num_classes=10).eval()
+    x = torch.randn(8, 3, 160, 160)
+    small = densenas.shrink(model, x, budget="80%", cost="macs", moves="tokens").model
+    with pytest.raises(densenas.DenseNASError, match="must keep its pooling"):
+        small.reset_classifier(3, "avg")
+    small.reset_classifier(3)
+    assert small(x[:2]).shape == (2, 3)
+
+
 def test_an_embedder_keeps_its_pooling_and_loads_in_its_library():
     library = pytest.importorskip("sentence_transformers")
     modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -83,6 +93,10 @@ def test_an_embedder_keeps_its_pooling_and_loads_in_its_library():
     small = library.SentenceTransformer("small")
     assert parameter_count(small) <= 0.8 * parameter_count(original)
     assert (small.encode(texts, convert_to_tensor=True) * expected).sum(1).mean() > 0.9
+    features = {k: x for k, x in original.tokenize(sentences(48)).items() if torch.is_tensor(x)}
+    whole = densenas.shrink(original, [(features,)], budget="85%", portable=True).model
+    whole.save_pretrained("whole", create_model_card=False)
+    assert parameter_count(library.SentenceTransformer("whole")) == parameter_count(whole)
 
 
 def test_a_checkpoint_of_spandrel_opens_as_an_upscaler():

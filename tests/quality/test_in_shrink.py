@@ -1,5 +1,7 @@
 """The measure of the output's kind guides `shrink`, and is what it prints."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers as tf
@@ -7,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import densenas
+from densenas.quality.judge import Judge
 
 
 class Halves(nn.Module):
@@ -63,3 +66,40 @@ def test_what_padding_holds_changes_nothing():
     )
     assert first.kind == "tags"
     assert 0 < first.loss == pytest.approx(second.loss, rel=0.01)
+
+
+def test_steps_that_leave_a_tasks_loss_far_worse_still_warn():
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(1000, 16)
+    model[2].weight.data *= 30
+    data = list(zip(x.split(50), model(x).argmax(1).split(50), strict=True))
+    task = densenas.Task(data[:16], data[16:], F.cross_entropy)
+    with pytest.warns(UserWarning, match="RUINED"):
+        densenas.shrink(model, task, budget="8%", steps=20)
+
+
+def test_a_stream_that_is_read_only_in_part_is_said_to_be():
+    stream = (torch.randn(500, 8) + level for level in range(100))
+    with pytest.warns(UserWarning, match="from the first 4,000 of a longer stream"):
+        densenas.shrink(Halves(), stream, budget="90%", samples=20)
+
+
+def test_no_output_hides_anothers_ruin_or_interval():
+    def outputs(x, noise=0.0, gain=1.0, rare=0.0):
+        depth = gain * x[:, 10:] + rare * (x[:, 10:] > 2.3)
+        return {"logits": 3 * x[:, :10] + noise * x[:, :10].flip(1), "depth": depth}
+
+    judge = Judge(outputs, list(torch.randn(8, 64, 11)))
+    ruined = judge(partial(outputs, noise=1.3, gain=1.25))
+    assert (ruined.ruined, ruined.kind, ruined.drop < 0.25) == (True, "classes", True)
+    wide = judge(partial(outputs, rare=0.2))
+    found = [judge(partial(outputs, rare=0.2, noise=n / 50)) for n in range(15, 35)]
+    assert any(wide.drop < each.drop < wide.high for each in found)
+    assert min(each.high for each in found) == wide.high
+
+
+def test_the_masks_of_a_detector_with_queries_are_judged():
+    def outputs(x, sign=1):
+        masks = sign * x[..., None].expand(-1, -1, -1, 7)
+        return {"logits": 3 * x[..., :3], "pred_boxes": x[..., 3:].sigmoid(), "pred_masks": masks}
+
+    assert Judge(outputs, list(torch.randn(4, 8, 10, 7)))(partial(outputs, sign=-1)).ruined

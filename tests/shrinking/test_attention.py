@@ -74,6 +74,22 @@ def test_an_encoder_of_torch_reaches_40_percent_and_lives_on(tmp_path):
     torch.testing.assert_close(torch.from_numpy(output), small(x).detach())
 
 
+@pytest.mark.parametrize("padded_at", ["ends", "starts"])
+@torch.no_grad()
+def test_an_encoder_treats_padded_positions_as_before_and_can_be_scripted(padded_at):
+    model, x = encoder(), torch.randn(32, 7, 32)
+    for layer in model.layers:
+        layer.linear2.weight[:, :16] = 0
+    padding = torch.arange(7) >= torch.randint(2, 8, (32, 1))
+    padding = padding if padded_at == "ends" else padding.flip(1)
+    small = densenas.shrink(model, x, budget="85%", moves="width").model
+    expected = model(x, src_key_padding_mask=padding)
+    assert expected[padding].any() == (padded_at == "starts")
+    for network in (small, torch.jit.script(small)):
+        found = network(x, src_key_padding_mask=padding)
+        torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
 class Cross(nn.Module):
     """It asks for the attention's weights, as is the default, and has no use for half its heads."""
 

@@ -174,6 +174,27 @@ class Skipping(nn.Module):
         return self.last(hidden + 0 if x.mean() > 5 else self.middle(hidden))
 
 
+@pytest.mark.parametrize("reader", ["slice", "buffer"])
+def test_another_method_may_read_through_a_slice_or_a_buffer(reader):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(8, 64)
+            self.head, self.narrow = nn.Linear(64, 64), nn.Linear(16, 2) if reader == "slice" else 0
+            self.register_buffer("centres", torch.randn(5, 64) if reader == "buffer" else None)
+
+        def forward(self, x):
+            return self.head(self.first(x).relu())
+
+        def other(self, x):
+            x = self.first(x).relu()
+            return self.narrow(x[:, :16]) if self.narrow else x @ self.centres.T
+
+    model, x = Net(), torch.randn(256, 8)
+    small = densenas.shrink(model, x, budget="80%").model
+    torch.testing.assert_close(small.other(x), model.other(x), atol=0.02, rtol=0)
+
+
 def test_a_head_that_only_another_method_calls_still_works():
     model = SecondHead()
     found = shrink(model, data(), budget="50%", moves="width")

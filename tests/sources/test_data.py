@@ -67,6 +67,17 @@ def test_a_named_column_is_read_as_the_csv_module_wrote_it(tmp_path_factory, cel
     assert found == [(cell.strip(),) for cell in cells]
 
 
+def test_unquoted_commas_under_one_name_are_part_of_the_text(tmp_path):
+    lines = ["well, it was fine", "no, it was dull", "yes, I liked it", "it was long"]
+    assert read(tmp_path, "a.csv", "\n".join(["text", *lines])) == list(zip(lines))
+
+
+def test_quotes_in_two_rows_of_a_tsv_file_do_not_join_them(tmp_path):
+    lines = ['"so it begins', "and it goes on", 'and so it ends"', "the last word"]
+    content = "text\tlabel\n" + "".join(f"{line}\t1\n" for line in lines)
+    assert read(tmp_path, "a.tsv", content) == list(zip(lines))
+
+
 def test_pairs_are_named_or_numbered(tmp_path):
     rows = [(a, b, 0.5) for a, b in zip(SENTENCES, SENTENCES[::-1], strict=True)]
     pairs = [row[:2] for row in rows]

@@ -78,7 +78,7 @@ class _Finder(FunctionMode):
     @contextmanager
     def watching(self, module: nn.Module, scope: Scope) -> Iterator[None]:
         """Notes where in the log each call of a method begins."""
-        method, was_own = getattr(module, scope[1]), scope[1] in vars(module)
+        method, was_set = getattr(module, scope[1]), scope[1] in vars(module)
 
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._starts[scope] = len(self._log)
@@ -89,7 +89,7 @@ class _Finder(FunctionMode):
             yield
         finally:
             del vars(module)[scope[1]]
-            vars(module).update({scope[1]: method} if was_own else {})
+            vars(module).update({scope[1]: method} if was_set else {})
 
     def intercept(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if name not in KINDS:

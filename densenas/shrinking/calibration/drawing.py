@@ -69,16 +69,16 @@ class DataRow:
     def form(self) -> Hashable:
         """Equal for rows that can be joined."""
         return tuple(
-            (path, x.shape, x.dtype) if self._is_own(x) else (path, id(x))
+            (path, x.shape, x.dtype) if self._is_per_sample(x) else (path, id(x))
             for path, x in leaves(self.inputs).items()
         ) + (self.place,) * (self.size > 1)
 
-    def _is_own(self, leaf: Any) -> bool:
+    def _is_per_sample(self, leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and id(leaf) not in self.shared and leaf.shape[:1] == (1,)
 
     def joined_with(self, others: Sequence["DataRow"]) -> Any:
         columns = zip(*(tensors(row.inputs).values() for row in (self, *others)), strict=True)
-        joined = {id(xs[0]): torch.cat(xs) for xs in columns if self._is_own(xs[0])}
+        joined = {id(xs[0]): torch.cat(xs) for xs in columns if self._is_per_sample(xs[0])}
         return map_tensors(lambda x: joined.get(id(x), x), self.inputs)
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,7 @@ class CalibrationSet:
     ) -> None:
         self.model, self._data, self._seed = model, _checked(data), seed
         self._order = data.order if isinstance(data, BaseTask) else loaders.order_of(self._data)
+        self.has_class_labels = isinstance(data, BaseTask) and data.has_class_labels
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._unread = enumerate(self._pass(0))
         number, first = next(self._unread, (0, None))
@@ -196,6 +198,12 @@ class CalibrationSet:
                 if reservoir.is_full or reservoir.repeats > MOST_REPEATS * wanted:
                     break
             elif self._order == "stream" and is_long and (reservoir.is_full or reservoir.repeats):
+                if reservoir.repeats < wanted:  # or else it has come round again
+                    warnings.warn(
+                        f"The samples are from the first {count:,} of a longer stream. If that is "
+                        "sorted, they do not stand for it: shuffle it, or give a list of batches.",
+                        stacklevel=2,
+                    )
                 break
         return reservoir.rows()
 

@@ -8,6 +8,7 @@ MOVED_VALUE, CONVOLUTION_CALL, LINEAR_CALL = 24, 12e6, 2e6
 """In eager PyTorch on a CPU, each takes about as long as this many MACs."""
 
 MOST_PENALTY = 30.0
+"""So that a move which saves no time is still taken where the budget needs it."""
 
 
 class Overhead:

@@ -15,6 +15,7 @@ from densenas.graph.running import call
 from densenas.quality.fidelity import Fidelity
 from densenas.quality.judge import Judge
 from densenas.settings import Settings
+from densenas.shrinking.calibration.drawing import MOST_BYTES
 from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.tasks.base import BaseTask, batch_size, take_samples, validate
 from densenas.tasks.distillation import Distillation
@@ -74,7 +75,8 @@ class QualityFloor:
         outputs: str | None,
     ) -> None:
         self._samples, self._confirming, self._original = samples, confirming, samples.model
-        self._chooser = Judge(self._runner(self._original), choosing, outputs, self._original)
+        evidence = outputs, self._original, samples.has_class_labels
+        self._chooser = Judge(self._runner(self._original), choosing, *evidence)
         self.measure = self._chooser.measure
         self.max_drop = self.measure.default_max_drop if max_drop is None else max_drop
         self.task = data if isinstance(data, BaseTask) else None
@@ -146,7 +148,10 @@ class QualityFloor:
             return ""
         needed = found.samples_needed(self.max_drop) / HELD_OUT[1]
         enough = math.ceil(max(needed, 1.2 * count))
-        return f"{count:,} samples are too few to tell. About {enough:,} would do."
+        too_few = f"{count:,} samples are too few to tell."
+        if enough / count * sum(row.nbytes for row in self._samples.rows) > MOST_BYTES:
+            return f"{too_few} About {enough:,} would, but they would pass the limit of 1 GB."
+        return f"{too_few} About {enough:,} would do, with `samples` set to that."
 
     @cached_property
     def _confirmer(self) -> Judge:

@@ -14,7 +14,7 @@ from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
 
 RANK_FACTORS = (0.5, 2.5)
-"""On the estimated losses of bottlenecks, for each candidate. The other moves all drop features,
+"""On the estimated losses of low rank, for each candidate. The other moves all drop features,
 and are estimated alike. Which of the two kinds repair mends better differs between networks."""
 
 CORRECTIONS, MOST_CORRECTIONS = 5, 12

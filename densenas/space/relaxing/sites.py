@@ -105,7 +105,7 @@ def _obstacle(site: Site, layer: nn.Module, uses: Counter[int]) -> str | None:
         return "it is a grouped convolution"
     if parametrize.is_parametrized(layer) or not isinstance(layer.weight, nn.Parameter):
         return "its weight is computed, as by weight norm or spectral norm"
-    if _has_own_forward(layer):
+    if _overrides_forward(layer):
         return f"{type(layer).__name__} has a forward of its own"
     if has_hooks(layer):
         return "it has hooks"
@@ -116,7 +116,7 @@ def _obstacle(site: Site, layer: nn.Module, uses: Counter[int]) -> str | None:
     return None
 
 
-def _has_own_forward(layer: nn.Module) -> bool:
+def _overrides_forward(layer: nn.Module) -> bool:
     base = next(kind for kind in _PLAIN if isinstance(layer, kind))
     return any(
         name in vars(layer) or getattr(type(layer), name, None) is not getattr(base, name, None)

@@ -14,7 +14,7 @@ from densenas.sources.source import ModelSource, Size, in_unit_range
 USUAL_SIZE = 224, 224
 
 
-class OwnSource(ModelSource):
+class UserSource(ModelSource):
     def __init__(
         self, name: str, model: nn.Module, prepare: Callable[..., Any] | None, size: Size | None
     ) -> None:
