@@ -65,11 +65,7 @@ class Judge:
         if not isinstance(outputs, Objective):
             outputs, first = _fitted(original, batches, outputs, model, has_class_labels)
         self.measure = outputs
-        seen = (
-            first.pop(0) if first else _observed(original, batch, outputs.parameters)
-            for batch in batches
-        )
-        self._kept = [self._keep(original, *pair) for pair in zip(batches, seen, strict=True)]
+        self._kept = [self._keep(original, x, first.pop(0) if first else None) for x in batches]
         self._spreads = {
             path: float(
                 torch.cat([kept.excerpts[path][1] for kept in self._kept]).std(correction=0)
@@ -77,11 +73,14 @@ class Judge:
             for path in self._kept[0].excerpts
         }
 
-    def _keep(self, original: Runner, batch: Any, seen: Observation) -> _Kept:
+    def _keep(self, original: Runner, batch: Any, seen: Observation | None) -> _Kept:
         def rerun(old: Tensor, new: Tensor) -> Outputs:
             return _results(original, map_tensors(lambda x: new if x is old else x, batch))
 
-        measures = self.measure.measures
+        measures, parameters = self.measure.measures, self.measure.parameters
+        seen = seen or _observed(original, batch, parameters)
+        # `batches` may make each anew when it is asked for, and `rerun` needs these very tensors.
+        seen = Observation(seen.outputs, named_inputs(batch, parameters))
         references = [
             measure.calibrated(measure.reference(seen, True), seen, rerun) for measure in measures
         ]

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import densenas
 from densenas.quality.judge import Judge
+from densenas.shrinking.calibration.drawing import DataRow, JoinedOnDemand
 
 
 class Halves(nn.Module):
@@ -103,3 +104,17 @@ def test_the_masks_of_a_detector_with_queries_are_judged():
         return {"logits": 3 * x[..., :3], "pred_boxes": x[..., 3:].sigmoid(), "pred_masks": masks}
 
     assert Judge(outputs, list(torch.randn(4, 8, 10, 7)))(partial(outputs, sign=-1)).ruined
+
+
+def test_batches_that_are_joined_on_demand_are_judged_as_a_list_of_them():
+    def enlarged(x, step=0.0):
+        return F.interpolate(x, scale_factor=2, mode="bicubic") + step
+
+    pictures = F.interpolate(torch.rand(8, 3, 6, 6), 24, mode="bilinear")
+    rows = [DataRow.of((pictures,), 0, at) for at in range(8)]
+    lazy = JoinedOnDemand([rows[:4], rows[4:]])
+    drops = [
+        Judge(lambda x: enlarged(*x), batches)(lambda x: enlarged(*x, 0.002)).drop
+        for batches in (lazy, list(lazy))
+    ]
+    assert drops[0] == drops[1] > 0.05
