@@ -92,7 +92,7 @@ def make(name: str, network: Published, file: Path, write: Callable[[Path], obje
         started = time.perf_counter()
         result = write(file)
         figures = {"seconds": time.perf_counter() - started, "said": str(result or "")}
-        figures["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        figures["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         figures["score"] = network.score(FileModel(file, name == "distilbert"))
         file.with_suffix(".json").write_text(json.dumps(figures | {"file": file.name}))
 

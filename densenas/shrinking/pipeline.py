@@ -24,7 +24,7 @@ from densenas.graph.paths import path_matcher
 from densenas.graph.running import precision_of, seeded
 from densenas.shrinking.apply.masks import unrepaired
 from densenas.shrinking.apply.original import Original, Supernet, working_copy
-from densenas.shrinking.calibration.memory import require_memory
+from densenas.shrinking.calibration.memory import release_free_memory, require_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Count, Latency, Meter
@@ -86,7 +86,7 @@ class Shrinker:
 
     @cached_property
     def dense_cost(self) -> Cost:
-        return count(working_copy(self._dense(), self.device), self.example)
+        return count(working_copy(self._dense(), self.device, aliased), self.example)
 
     def _dense(self) -> nn.Module:
         wiring = self.wiring
@@ -174,6 +174,7 @@ class Shrinker:
             genotype, repairs = choice.genotype, rule.repair and plan != engine.dense
             fits = engine.best_fits(plan, quick=quick) if repairs else unrepaired(plan)
             model = engine.original.built(plan, genotype, fits)
+            del fits
         elif self.wiring is not None:
             genotype = self.wiring.genotype(self.wiring.dense().junctions, self.wiring.shares())
             model = extract(self.wiring.module, genotype)
@@ -189,15 +190,16 @@ class Shrinker:
             imitates = not has_gained or (
                 isinstance(task, SelfDistillation) and task.follows_original
             )
-        fidelity = None
-        if judged:
-            fidelity = replace(engine.fidelity(working_copy(model, self.device)), imitates=imitates)
+        release_free_memory()
+        # Going to eval mode may change weights in place, as LoRA's merging does.
+        working = working_copy(model, self.device, copied if model.training else aliased)
+        fidelity = replace(engine.fidelity(working), imitates=imitates) if judged else None
         timing = None
         if isinstance(meter, Latency):
             timing = Timing(choice.amount if choice else meter.dense, meter.dense)
         layers = summaries(plan, engine.checker.barred, self._scale(engine))
         reasons = pinned(plan, engine.checker.barred)
-        costs = count(working_copy(model, self.device), self.example), self.dense_cost
+        costs = count(working, self.example), self.dense_cost
         return Derivation(model, genotype, *costs, rule, timing, fidelity, layers, reasons)
 
     def task_metric(self, model: nn.Module) -> TaskMetric | None:
