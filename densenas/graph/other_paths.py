@@ -5,6 +5,8 @@ the modules around it, and of those between a model's stages and blocks, but not
 block that it is no part of.
 """
 
+import inspect
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -44,16 +46,30 @@ def pin_what_they_may_read(
     if not (unreached := unreached_weights(tapes)):
         return set()
     name = max(unreached, key=lambda name: max(unreached[name].shape))
-    # A concatenation, a flattening or a slice may lie between, so widths rule nothing out.
+    # A concatenation or a flattening may lie between, so any narrower value could be a part. A
+    # method of the model may also take a slice of a wider one.
+    may_slice = any(_is_named_by_a_method(model, name) for name in unreached)
+    widest = math.inf if may_slice else max(unreached[name].shape)
     reason = f"'{name.rpartition('.')[0] or name}' did not run on the data, and may read it"
     scopes = {path for name in unreached for path in ancestors(name)} | set(_outside_blocks(model))
     exposed = set()
     for value in {value for tape in tapes for path in scopes for value in tape.visible[path]}:
         for labels in channels.of(value):
-            if labels is not None:
+            if labels is not None and len(labels) <= widest:
                 channels.pin(labels, reason)
                 exposed.add(value)
     return exposed
+
+
+def _is_named_by_a_method(model: nn.Module, weight: str) -> bool:
+    """Of the nearest module around it that is not one of PyTorch's."""
+    for path in reversed(ancestors(weight.rpartition(".")[0])):
+        if not (kind := type(model.get_submodule(path))).__module__.startswith("torch.nn"):
+            attribute = weight.removeprefix(path).lstrip(".").partition(".")[0]
+            methods = dict(inspect.getmembers(kind, inspect.isfunction))
+            methods.pop("__init__", None)
+            return any(attribute in inspect.unwrap(x).__code__.co_names for x in methods.values())
+    return False
 
 
 def tie_across_branches(tape: Tape, channels: Channels) -> None:

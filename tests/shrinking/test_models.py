@@ -64,7 +64,8 @@ class Skip(nn.Module):
         torch.manual_seed(0)
         self.a, self.b, self.c = mlp(6, 32, 16), mlp(16, 32, 16), mlp(16, 32, 4)
         self.home, self.context, self.detaches = home, context, detaches
-        self.register_buffer("scratch", torch.zeros(512, 16), persistent=False)
+        if home == "buffer":
+            self.register_buffer("scratch", torch.zeros(512, 16), persistent=False)
 
     def forward(self, x):
         with self.context():
