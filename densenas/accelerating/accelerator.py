@@ -20,7 +20,6 @@ from densenas.deploy.quantising.quantiser import FULL_LEVELS, SAFE_LEVELS, Quant
 from densenas.deploy.rewrites.editing import graph_bytes, shape
 from densenas.deploy.rewrites.weighted_nodes import weighted_nodes
 from densenas.deploy.runtimes import ONNX_RUNTIMES
-from densenas.deploy.runtimes.base import Target
 from densenas.deploy.runtimes.int8 import in_int8
 from densenas.graph.nested import tensors
 from densenas.shrinking.apply.original import working_copy
@@ -50,6 +49,9 @@ CONFIRMATIONS = 3
 REWRITES_AT_MOST = 1.5
 """Rewrites alone make no network this much faster, so a faster int8 need not be set beside them."""
 
+SURELY_FASTER = 1.5
+"""More threads take less than this off a gain that was timed on fewer."""
+
 
 class Accelerator:
     def __init__(
@@ -72,7 +74,8 @@ class Accelerator:
             example = data.example() if isinstance(data, BaseTask) else self._samples.few(1)
         self._example = filled(example)
         self._timed = sized(self._example, options.input_size)
-        self.bench = Bench(original, self._example, self._timed, ONNX_RUNTIMES[options.runtime])
+        runtime = ONNX_RUNTIMES[options.runtime]
+        self.bench = Bench(original, self._example, self._timed, runtime, options.threads)
         fitting, choosing, confirming = self._samples.three_parts()
         batches = self._batches(fitting[: CALIBRATION_RUNS * MOST_IN_A_BATCH], CALIBRATION_VALUES)
         self._feeds = list(map(self.bench.feed, batches[:CALIBRATION_RUNS]))
@@ -97,9 +100,8 @@ class Accelerator:
             notes.append(f"A faster candidate may be within max_drop too, but {doubt}")
         setting = path, self.bench.runtime.title, floor.decided_by, floor.max_drop
         found = self.best, tuple(self.candidates), self._int8, tuple(notes)
-        return Acceleration(
-            *setting, self.bench.seconds, *found, self._pruned.model if self._pruned else None
-        )
+        timing = self.bench.seconds, self._options.threads
+        return Acceleration(*setting, *timing, *found, self._pruned.model if self._pruned else None)
 
     def quantise(self) -> None:
         """With no pruning. Where that does not pay, a note says why."""
@@ -144,7 +146,7 @@ class Accelerator:
         )
         shrinker.samples, shrinker.example = self._samples, self._example
         runtime = in_int8(bench.runtime, recipe) if recipe else bench.runtime
-        target, seconds = Target(runtime, torch.device("cpu")), bench.seconds / unpruned.speed_up
+        target, seconds = replace(bench.target, runtime=runtime), bench.seconds / unpruned.speed_up
         meter = EstimatedLatency(shrinker.original(rule), target, self._timed, seconds)
         planner = shrinker.planner(rule, meter)
 
@@ -187,7 +189,7 @@ class Accelerator:
         # Of two pruned networks that are as fast, the one that loses less.
         is_closer = self._pruned is not None and loss.drop < self.best.loss.drop
         is_faster = candidate.speed_up > self.best.speed_up * CLEARLY ** (not is_closer)
-        if is_faster and self.floor.may_admit(loss):
+        if is_faster and self.floor.may_admit(loss) and not self._may_be_slower(candidate, graph):
             loss = loss if loss is self._exact else self.floor.confirm(self.bench.as_module(graph))
             candidate = replace(candidate, loss=loss, is_confirmed=True)
         self.candidates.append(candidate)
@@ -196,6 +198,12 @@ class Accelerator:
             self._on_best(graph)
         self._report("confirm", 1, 1)
         return candidate
+
+    def _may_be_slower(self, candidate: Candidate, graph: bytes) -> bool:
+        if candidate.speed_up > SURELY_FASTER or not self.bench.is_slower_on_all_cores(graph):
+            return False
+        self.notes.append(f"On all cores, {candidate.name} is slower than float32.")
+        return True
 
     def _quantiser(self, model: ir.Model) -> Quantiser:
         self._report("calibrate", 0, 1)

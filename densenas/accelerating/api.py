@@ -41,6 +41,7 @@ def accelerate(
     samples: int = 1000,
     time_limit: float | None = None,
     cpu: str | None = None,
+    threads: int = 1,
     input_size: str | None = None,
     moves: Sequence[str] | str | None = None,
     protect: Sequence[str] | str = (),
@@ -61,6 +62,7 @@ def accelerate(
         outputs: the kind of output, if it is not to be recognised.
         time_limit: seconds after which to stop with the best so far.
         cpu: `vnni` or `arm`, if the file will run on no other. It is then a little more exact.
+        threads: on which to be fast. The file is no slower than float32 on all cores either.
         input_size: at which to be fast, such as `640x360`, or a length.
         chart: a .svg, .png or .pdf for each candidate's speed against its quality.
         device: on which pruning measures and reconstructs.
@@ -77,6 +79,7 @@ def accelerate(
         max_drop=max_drop,
         runtime=runtime,
         cpu=cpu,
+        threads=threads,
         outputs=outputs,
         samples=samples,
         input_size=rule.input_size,
@@ -138,8 +141,8 @@ def export(
         int8: a task or unlabelled batches, on which to calibrate and judge 8-bit weights and
             activations. The batch size is then free. If int8 is not faster at the example's size
             within `max_drop`, the file is float32, with a warning that says why.
-        options: with `int8`, any of `max_drop`, `runtime`, `cpu`, `outputs`, `samples` and `seed`,
-            as for `accelerate`.
+        options: with `int8`, any of `max_drop`, `runtime`, `cpu`, `threads`, `outputs`, `samples`
+            and `seed`, as for `accelerate`.
 
     Returns:
         With `int8`, the file's measured speed, quality and size beside those of float32.

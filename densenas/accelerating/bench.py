@@ -1,6 +1,7 @@
 """Runs and times any ONNX graph that has one model's inputs and outputs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -25,9 +26,12 @@ ROUNDS, SECONDS = 3, 0.8
 
 
 class Bench:
-    def __init__(self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime) -> None:
+    def __init__(
+        self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime, threads: int
+    ) -> None:
         """Takes over `model`. Models are exported at `example`, and timed at `timed`."""
         self.runtime, self._example = runtime, example
+        self.target = Target(runtime, torch.device("cpu"), threads=threads)
         self._flat = flat = FlatModel(model, placed_like(model, example))
         self.graph = onnx_graph(flat, free_batch=True)
         """The model in float32, as PyTorch exports it."""
@@ -89,8 +93,16 @@ class Bench:
         other = self._runner(over or self.graph)
         return side_by_side(self._runner(graph), other, ROUNDS, SECONDS).speed_up
 
-    def _runner(self, graph: bytes) -> Callable[[], object]:
-        return self.runtime.compiled(graph, self._timed, Target(self.runtime, torch.device("cpu")))
+    def is_slower_on_all_cores(self, graph: bytes) -> bool:
+        """Than float32, on the threads that a runtime takes unless it is told otherwise."""
+        if (threads := torch.get_num_threads()) <= self.target.threads:
+            return False
+        runs = self._runner(graph, threads), self._runner(self.graph, threads)
+        return side_by_side(*runs, ROUNDS, SECONDS).speed_up < 1
+
+    def _runner(self, graph: bytes, threads: int | None = None) -> Callable[[], object]:
+        target = replace(self.target, threads=threads or self.target.threads)
+        return self.runtime.compiled(graph, self._timed, target)
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> Feed:
         named = self._flat.named_inputs(args, kwargs)

@@ -12,6 +12,8 @@ class AccelerationOptions(FloorSettings):
     runtime: Literal["onnx", "openvino"] = "onnx"
     cpu: Literal["vnni", "arm"] | None = None
     """The file need only be right on such a CPU, so its weights get their eighth bit."""
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """On which files are timed. One is the steadiest, and measures the work of each core."""
     outputs: Kind | None = None
     samples: Annotated[int, Field(ge=1, le=10**7)] = 512
     input_size: str | None = None

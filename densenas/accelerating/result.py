@@ -12,6 +12,7 @@ from rich.text import Text
 from torch import nn
 
 from densenas.shrinking.search.floor import Assessment
+from densenas.text import counted
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Acceleration:
     """The kind of output, or the task's metric, in whose unit the drops are."""
     max_drop: float
     float_seconds: float
+    threads: int
     best: Candidate
     candidates: tuple[Candidate, ...]
     """Float32 first, and then all that were tried."""
@@ -70,7 +72,7 @@ class Acceleration:
     def to_dict(self) -> dict[str, Any]:
         """Fit for JSON."""
         names = "runtime measure max_drop precision drop speed_up seconds float_seconds bytes"
-        names += " float_bytes metrics float_metrics"
+        names += " threads float_bytes metrics float_metrics"
         return {name: getattr(self, name) for name in names.split()} | {
             "result": asdict(self.best),
             "int8": self.int8 and asdict(self.int8),
@@ -97,9 +99,8 @@ class Acceleration:
             cells += [f"{row.loss.drop:.4f}", f"{row.loss.bound:.4f}", f"{row.bytes / 1e6:.3g}"]
             table.add_row(row.name, *cells, *(f"{x:.4g}" for x in row.loss.metrics.values()))
         Console(file=(text := io.StringIO()), width=200, color_system=None).print(table)
-        wrote = (
-            f"Wrote {self.path}: {self.best.name}, {self.speed_up:.2f} times as fast as float32."
-        )
+        speed = f"{self.speed_up:.2f} times as fast as float32 on {counted(self.threads, 'thread')}"
+        wrote = f"Wrote {self.path}: {self.best.name}, {speed}."
         return "\n".join(
             map(str, filter(None, [text.getvalue(), wrote, self.fidelity, *self.notes]))
         )

@@ -67,6 +67,7 @@ def accelerate(
     cpu: Annotated[
         str | None, Option(metavar="vnni|arm", help="The file need only be right on such a CPU.")
     ] = None,
+    threads: Annotated[int, Option(min=1, metavar="N", help="On how many to be fast.")] = 1,
     chart: Annotated[
         Path | None, Option(metavar="FILE", help="Draw each candidate's speed against its quality.")
     ] = None,
@@ -111,6 +112,7 @@ def accelerate(
             samples=samples,
             time_limit=limit,
             cpu=cpu,
+            threads=threads,
             input_size=input_size,
             moves=moves,
             protect=protect or (),

@@ -149,13 +149,18 @@ def traced_graph(
 
 
 def session(
-    graph: bytes, device: str = "cpu", *, one_size: bool = False, profile: Path | None = None
+    graph: bytes,
+    device: str = "cpu",
+    *,
+    one_size: bool = False,
+    profile: Path | None = None,
+    threads: int | None = None,
 ) -> Any:
-    """An `onnxruntime.InferenceSession` with as many threads as torch has."""
+    """An `onnxruntime.InferenceSession`, by default with as many threads as torch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # Errors are raised as well.
     # An idle session that spins would take the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -10,7 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 import densenas
+from densenas.accelerating import bench
+from densenas.accelerating.bench import Bench
 from densenas.deploy import latency
+from densenas.deploy.runtimes.onnx import OnnxRuntime
 from densenas.shrinking.search.floor import FINEST_CUT, search_cuts
 
 pytestmark = pytest.mark.usefixtures("fewer_bytes_are_faster")
@@ -167,3 +170,28 @@ def test_the_search_ends_near_the_smallest_share_that_is_allowed(smallest, power
 
     search_cuts(attempt)
     assert smallest <= min(passed) <= smallest**0.85 * math.exp(2 * FINEST_CUT)
+
+
+def test_it_times_on_the_threads_asked_for_and_never_ships_what_all_cores_run_slower(
+    classifier, tmp_path, monkeypatch
+):
+    def compiled(runtime, graph, feed, target):
+        threads.add(target.threads)
+        return lambda: None
+
+    threads, data = set(), blobs(200)[0]
+    monkeypatch.setattr(OnnxRuntime, "compiled", compiled)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(Bench, "speed_up", lambda *_, **__: 1.2)
+    monkeypatch.setattr(bench, "side_by_side", lambda *_: latency.Timing(1.1, 1))
+    with pytest.warns(UserWarning, match="On all cores, int8 is slower"):
+        found = densenas.export(
+            classifier,
+            data[:1],
+            tmp_path / "a.onnx",
+            int8=data,
+            threads=2,
+            outputs="classes",
+            max_drop=0.1,
+        )
+    assert (found.precision, threads) == ("float32", {2, 3})

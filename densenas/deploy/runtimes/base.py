@@ -7,7 +7,7 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,13 +27,15 @@ class Target:
     precision: torch.dtype = torch.float32
     input_size: str | None = None
     """Such as `640x360`. Without it, that of the example."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """For a runtime other than PyTorch itself."""
 
     def layer_seconds(self, probes: Collection[Probe]) -> dict[Probe, float]:
         """Cached for each machine, device, runtime, precision and number of threads."""
         is_cuda, runtime = self.device.type == "cuda", self.runtime
         device = torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
         machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), device]
-        key = [*machine, runtime.version(), str(self.precision), str(torch.get_num_threads())]
+        key = [*machine, runtime.version(), str(self.precision), str(self.threads)]
         path = cache_folder() / "timings" / f"{runtime.name}-{text_digest(key)[:16]}.json"
         known: dict[str, float] = {}
         with suppress(OSError, ValueError):

@@ -107,7 +107,9 @@ class OnnxRuntime(Runtime):
 
 def _session(graph: bytes, target: Target, profile: Path | None = None) -> Any:
     """ONNX Runtime falls back to the CPU with no error, as when CUDA's libraries do not load."""
-    runtime = session(graph, target.device.type, one_size=True, profile=profile)
+    runtime = session(
+        graph, target.device.type, one_size=True, profile=profile, threads=target.threads
+    )
     if target.device.type == "cuda":
         if target.device.index:
             runtime.set_providers([(_CUDA, {"device_id": target.device.index})])

@@ -25,16 +25,16 @@ class OpenVino(OnnxRuntime):
         return version("openvino")
 
     def loaded(self, graph: bytes) -> Callable[[Feed], list[np.ndarray]]:
-        request = _request(graph)
+        request = _request(graph, torch.get_num_threads())
         return lambda feed: list(request.infer(_read(request, feed)).values())
 
     def compiled(self, graph: bytes, feed: Feed, target: Target) -> Callable[[], object]:
-        request = _request(graph, feed)
+        request = _request(graph, target.threads, feed)
         return partial(request.infer, _read(request, feed), share_outputs=True)
 
     def profile(self, probes: list[Probe], target: Target) -> list[float]:
         graph, feed = probe_graph(probes, target)
-        request = _request(self.prepared(graph, feed), feed, PERF_COUNT=True)
+        request = _request(self.prepared(graph, feed), target.threads, feed, PERF_COUNT=True)
         fused = {
             node.get_friendly_name(): node.get_rt_info()["originalLayersNames"].astype(str)
             for node in request.get_compiled_model().get_runtime_model().get_ordered_ops()
@@ -65,12 +65,12 @@ def _core() -> Any:
     return openvino.Core()
 
 
-def _request(graph: bytes, sized_like: Feed | None = None, **options: Any) -> Any:
+def _request(graph: bytes, threads: int, sized_like: Feed | None = None, **options: Any) -> Any:
     """It is far quicker with the sizes fixed, as one who ships with it would have them."""
     model = _core().read_model(graph)
     if sized_like is not None:
         model.reshape({x.any_name: list(sized_like[x.any_name].shape) for x in model.inputs})
-    options |= {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    options |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     return _core().compile_model(model, "CPU", options).create_infer_request()
 
 

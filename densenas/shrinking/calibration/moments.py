@@ -1,7 +1,6 @@
 """Weighted means and covariances of a layer's features, and how far they can be trusted."""
 
 import torch
-from scipy.linalg.blas import ssyrk
 from torch import Tensor
 
 DAMPING, SCARCITY = 0.003, 0.3
@@ -11,8 +10,9 @@ Less follows the samples more closely, and the rest of the data less."""
 BATCHED_ROWS, MOST_ROWS = 256, 2048
 """A product over fewer rows is bound by memory, and a copy of more would leave the cache."""
 
-SYMMETRIC_FROM = 256
-"""From this many features, BLAS's symmetric product is twice as quick on a CPU as torch's."""
+BANDS, NARROWEST_BAND = 8, 128
+"""A symmetric product is made in bands up to the diagonal, for little over half the work. SciPy's
+is a fifth quicker on one thread, but on more its idle threads take the cores from torch's."""
 
 
 def lowered(matrix: Tensor) -> Tensor:
@@ -30,11 +30,10 @@ class Gram:
     def add(self, rows: Tensor) -> None:
         if self._sum is None:
             self._sum = rows.new_zeros(len(rows), rows.shape[2], rows.shape[2])
-        if not rows.is_cpu or rows.shape[2] < SYMMETRIC_FROM:
-            self._sum.baddbmm_(rows.mT, rows)
-            return
-        for group, total in zip(rows.contiguous().numpy(), self._sum.numpy(), strict=True):
-            ssyrk(1.0, group.T, 1.0, total.T, overwrite_c=True)  # the lower triangle
+        step = max(NARROWEST_BAND, rows.shape[2] // BANDS)
+        for start in range(0, rows.shape[2], step):
+            end = start + step
+            self._sum[:, start:end, :end].baddbmm_(rows[..., start:end].mT, rows[..., :end])
 
     def result(self) -> Tensor:
         """Call it once."""

@@ -13,7 +13,7 @@ from densenas.graph.tape import Tape
 from densenas.shrinking.apply.masks import Reading
 
 CHUNK_BYTES = 2**28
-"""For all that the samples which run together write. More is a little quicker."""
+"""For all that the samples which run together write, but for the last. More is a little quicker."""
 PAUSED_BYTES = 2**29
 """For those of all the samples that wait at a layer while it is repaired."""
 TARGET_BYTES = 2**29
@@ -98,7 +98,7 @@ def chunk_size(tape: Tape, samples: int) -> int:
     """How many samples to run at once. The tape had `samples`."""
     values = [value for op in tape.ops if op.activations for value in op.outputs]
     each = 4 * sum(math.prod(value.shape) for value in values) / samples
-    return max(1, int(CHUNK_BYTES / max(each, 1)))
+    return math.ceil(CHUNK_BYTES / max(each, 1))
 
 
 class Quotas:

@@ -33,7 +33,7 @@ RANKING_SAMPLES = 12
 MOST_ATTEMPTS = 4
 """Each takes a reconstruction, and lets the confirming samples choose a little."""
 
-FIRST_CUT, FINEST_CUT, DEEPEST_CUT = 0.25, 0.04, 3.0
+FIRST_CUT, FINEST_CUT, DEEPEST_CUT = 0.18, 0.04, 3.0
 """A cut is −log of the share of the cost that stays."""
 
 GROWTH, AIM = 2.2, 0.9
@@ -181,7 +181,7 @@ def search_cuts(attempt: Callable[[float], float]) -> None:
     """
     cut, power, within, beyond, last = FIRST_CUT, GROWTH, 0.0, math.inf, None
     for _ in range(MOST_ATTEMPTS):
-        used = min(max(attempt(math.exp(-cut)), 0.02), 1e3)
+        used = min(max(attempt(math.exp(-cut)), 0.005), 1e3)
         if last and abs(run := math.log(cut / last[0])) > 0.15:
             power = min(max(math.log(used / last[1]) / run, 1.3), 4)
         within, beyond = (cut, beyond) if used <= 1 else (within, cut)
