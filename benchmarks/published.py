@@ -26,8 +26,6 @@ from densenas.graph.running import placed_like
 from densenas.tasks.base import take_samples
 from densenas.tasks.sr.scoring.evaluation import ScoringSet
 
-MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-
 
 @dataclass
 class Published:
@@ -84,7 +82,7 @@ def classifier(name: str, last_layer: str) -> Published:
         for some in batched(rows(data("imagenet", split, "labels.csv"))[::step], 16):
             files = [Image.open(data("imagenet", split, row["file"])) for row in some]
             pixels = torch.tensor(np.stack([file.convert("RGB") for file in files]))
-            x = (pixels.permute(0, 3, 1, 2) / 255 - MEAN) / DEVIATION
+            x = (pixels.permute(0, 3, 1, 2) / 255 - mean) / deviation
             found.append((x, [int(row["label"]) for row in some]))
         return found
 
@@ -92,6 +90,9 @@ def classifier(name: str, last_layer: str) -> Published:
         return accuracy(lambda x: model.eval()(placed_like(model, x)), pictures("test"))
 
     model = timm.create_model(name, pretrained=True).eval()
+    mean, deviation = torch.tensor([model.pretrained_cfg[x] for x in ("mean", "std")])[
+        ..., None, None
+    ]
     batches = [x for x, _ in pictures("train")]
     return Published(model, batches, score, last_layer, lambda: singly(pictures("train", 4)), top_1)
 
