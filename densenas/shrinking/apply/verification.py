@@ -24,6 +24,7 @@ from densenas.graph.trials import guarded
 from densenas.quality.outputs import outputs_of
 from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
+from densenas.shrinking.calibration.memory import release_free_memory
 from densenas.shrinking.calibration.samples import CalibrationSet
 from densenas.shrinking.search.plan import Plan
 from densenas.space.genotype import Genotype
@@ -61,6 +62,7 @@ class Checker:
             return None
 
     def _tried(self, plan: Plan) -> tuple[Genotype, nn.Module]:
+        release_free_memory()
         with guarded():
             genotype, fits = self.original.genotype(plan), unrepaired(plan)
             network = self.original.built(plan, genotype, fits, working=True)
@@ -103,16 +105,25 @@ def _check(small: nn.Module, plan: Plan, fits: Fits, trials: list[Any]) -> None:
                 expected = outputs_of(Masked(plan, fits).run(map_tensors(Tensor.clone, inputs)))
             with seeded(0, *devices_of(small)):
                 found = outputs_of(call(small, map_tensors(Tensor.clone, inputs)))
-            for path, wanted in expected.items():
-                ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (found[path], wanted))
-                most = tolerance * theirs.norm() + 1e-12
-                if ours.shape != theirs.shape or (ours - theirs).norm() > most:
-                    raise Mismatch("the model computes something else")
+            if any(_differs(found[path], x, tolerance) for path, x in expected.items()):
+                raise Mismatch("the model computes something else")
+            del expected, found
     for tape in network.tapes[1:]:
         with buffers_restored(small), mode(small, training=True), seeded(0, *devices_of(small)):
             results = results_of(call(small, map_tensors(Tensor.clone, trials[0])))
         if [tuple(x.shape) for x in results.values()] != [value.shape for value in tape.results]:
             raise Mismatch("the model returns other shapes in training")
+
+
+def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """In parts, since a language model's logits in double precision outweigh the model."""
+    if ours.shape != theirs.shape:
+        return True
+    error = size = 0.0
+    for pair in zip(ours.flatten().split(2**22), theirs.flatten().split(2**22), strict=True):
+        a, b = (x.cpu().double().nan_to_num(0, 0, 0) for x in pair)
+        error, size = error + float((a - b).square().sum()), size + float(b.square().sum())
+    return error**0.5 > tolerance * size**0.5 + 1e-12
 
 
 def _faults(plan: Plan, problem: Callable[[Plan], str | None]) -> dict[Suspect, str]:
