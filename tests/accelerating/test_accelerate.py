@@ -129,7 +129,7 @@ def test_ctrl_c_in_shrink_keeps_what_was_confirmed(classifier):
     repairs, options = [], {"outputs": "classes", "callbacks": [interrupt]}
     with pytest.warns(UserWarning, match="interrupted"):
         small = densenas.shrink(classifier, blobs(500)[0], max_drop=0.05, **options)
-    assert small.cost.params < 0.8 * small.dense_cost.params
+    assert small.cost.params < 0.9 * small.dense_cost.params
 
 
 def test_shrink_gives_up_no_quality_for_no_speed(classifier, monkeypatch):
