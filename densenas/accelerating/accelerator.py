@@ -98,10 +98,19 @@ class Accelerator:
         faster = (x for x in self.candidates[::-1] if x.speed_up > CLEARLY * self.best.speed_up)
         if doubt := next(filter(None, (floor.doubt(each.loss) for each in faster)), ""):
             notes.append(f"A faster candidate may be within max_drop too, but {doubt}")
-        setting = path, self.bench.runtime.title, floor.decided_by, floor.max_drop
-        found = self.best, tuple(self.candidates), self._int8, tuple(notes)
-        timing = self.bench.seconds, self._options.threads
-        return Acceleration(*setting, *timing, *found, self._pruned.model if self._pruned else None)
+        return Acceleration(
+            path=path,
+            runtime=self.bench.runtime.title,
+            measure=floor.decided_by,
+            max_drop=floor.max_drop,
+            float_seconds=self.bench.seconds,
+            threads=self._options.threads,
+            best=self.best,
+            candidates=tuple(self.candidates),
+            int8=self._int8,
+            notes=tuple(notes),
+            model=self._pruned.model if self._pruned else None,
+        )
 
     def quantise(self) -> None:
         """With no pruning. Where that does not pay, a note says why."""
