@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.running import call, devices_of, mode, placed_like, quiet_trial, seeded
+from densenas.graph.running import call, dry_run, placed_like, quiet_trial
 
 Measure = Literal["params", "multi_adds"]
 
@@ -62,25 +63,19 @@ def _missing_formulas() -> dict[Any, Callable[..., int]]:
     return formulas | ({fallback: grouped} if fallback else {})
 
 
-@torch.no_grad()
 def _multi_adds(model: nn.Module, inputs: Any) -> int:
     counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
-    # Fused attention and fused transformer layers hide their products from the counter.
-    was_fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    # The counter hooks the gradient of a module's inputs, and fails on a view of a parameter.
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        for parameter in trainable:
+    with ExitStack() as undo:
+        # Fused attention and fused transformer layers hide their products from the counter.
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        # The counter hooks the gradient of a module's inputs, and fails on a view of a parameter.
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.requires_grad = False
-        with mode(model, training=False), seeded(0, *devices_of(model)):  # noqa: SIM117
-            with sdpa_kernel(SDPBackend.MATH), counter:
-                call(model, map_tensors(Tensor.clone, placed_like(model, inputs)))
-        return counter.get_total_flops() // 2
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_fused)
-        for parameter in trainable:
-            parameter.requires_grad = True
+        with dry_run(model, training=False), sdpa_kernel(SDPBackend.MATH), counter:
+            call(model, map_tensors(Tensor.clone, placed_like(model, inputs)))
+    return counter.get_total_flops() // 2
 
 
 def count(model: nn.Module, example: Any) -> Cost:

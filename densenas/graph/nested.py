@@ -16,9 +16,21 @@ TreePath = tuple[Any, ...]
 """The keys, indices and attribute names that lead to a leaf."""
 
 
-def leaves(value: Any) -> dict[TreePath, Any]:
-    """Every leaf of `value` by its path. An object that holds no tensor is one leaf."""
-    return _leaves(value, frozenset())
+def leaves(value: Any, around: frozenset[int] = frozenset()) -> dict[TreePath, Any]:
+    """Every leaf of `value` by its path. An object that holds no tensor is one leaf.
+
+    `around` has the ids of the objects being walked, which may refer to each other.
+    """
+    found: dict[TreePath, Any] = {}
+    for keys, leaf in _pytree.tree_flatten_with_path(value, _has_no_keys)[0]:
+        path = tuple(members(key).popitem()[1] for key in keys)
+        held = {} if id(leaf) in around else members(leaf)
+        inner = leaves(held, around | {id(leaf)}) if held else {}
+        if any(isinstance(each, Tensor) for each in inner.values()):
+            found |= {(*path, *rest): each for rest, each in inner.items()}
+        else:
+            found[path] = leaf
+    return found
 
 
 def tensors(value: Any) -> dict[TreePath, Tensor]:
@@ -67,20 +79,6 @@ def with_members(value: Any, new: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(twin, key, item)  # a dataclass may be frozen
     return twin
-
-
-def _leaves(value: Any, around: frozenset[int]) -> dict[TreePath, Any]:
-    """`around` has the ids of the objects being walked, which may refer to each other."""
-    found: dict[TreePath, Any] = {}
-    for keys, leaf in _pytree.tree_flatten_with_path(value, _has_no_keys)[0]:
-        path = tuple(members(key).popitem()[1] for key in keys)
-        held = {} if id(leaf) in around else members(leaf)
-        inner = _leaves(held, around | {id(leaf)}) if held else {}
-        if any(isinstance(each, Tensor) for each in inner.values()):
-            found |= {(*path, *rest): each for rest, each in inner.items()}
-        else:
-            found[path] = leaf
-    return found
 
 
 def _has_no_keys(value: Any) -> bool:

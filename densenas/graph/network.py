@@ -19,9 +19,6 @@ from densenas.graph.rules.modules import OPAQUE
 from densenas.graph.tape import Op, Tape, Value, record
 from densenas.graph.trials import attempt
 
-PROTECTED = "it is protected"
-UNSEEN = "it never ran on the data, so it stays as it is"
-
 
 @dataclass(frozen=True, eq=False)
 class DependencyGroup:
@@ -63,7 +60,7 @@ class Network:
         self._exposed = other_paths.pin_what_they_may_read(model, self.tapes, self.channels)
         for name, value in self.tape.held.items():
             if protected(name):
-                self.channels.pin_all(value, PROTECTED)
+                self.channels.pin_all(value, "it is protected")
         for size in self.channels.sizes:
             is_open = size.argument == -1 or (size.argument is None and size.op.name == "getitem")
             if isinstance(model.get_submodule(size.op.module), fx.GraphModule) and not is_open:
@@ -120,7 +117,7 @@ class Network:
             if not isinstance(value.constant, nn.Parameter) or value in known or len(labels) < 2:
                 continue
             if not any(tape.held[name].consumers for tape in self.tapes):
-                found[name] = UNSEEN
+                found[name] = "it never ran on the data, so it stays as it is"
             elif not self.axes(value):
                 found[name] = self._reasons.get(self._classes[labels[-1][0]], "no layer reads it")
         return found
@@ -154,20 +151,17 @@ class Network:
         elif mean := surroundings.next_norm(layer):
             layer.offset = str(mean.name), -1
         if name and not layer.is_fixed and all(op.module == name for op in ops):
-            module, parent = map(self.model.get_submodule, (name, name.rpartition(".")[0]))
-            layer.is_replaceable = (
-                (type(module) in PLAIN_LAYERS or is_transposed_linear(module))
-                and layer.groups == 1
-                and not (module._forward_hooks or module._forward_pre_hooks)
-                # Its fast path takes the weights of its layers, and calls none of them.
-                and not (
-                    isinstance(parent, nn.TransformerEncoderLayer)
-                    and parent.self_attn._qkv_same_embed_dim
-                )
-            )
+            layer.is_replaceable = layer.groups == 1 and self._is_plain(name)
         layer.epilogue = surroundings.epilogue(layer)
         layer.pooled = surroundings.global_average(layer, self.channels)
         return layer
+
+    def _is_plain(self, path: str) -> bool:
+        module, parent = map(self.model.get_submodule, (path, path.rpartition(".")[0]))
+        if isinstance(parent, nn.TransformerEncoderLayer) and parent.self_attn._qkv_same_embed_dim:
+            return False  # Its fast path takes the weights of its layers, and calls none of them.
+        has_hooks = module._forward_hooks or module._forward_pre_hooks
+        return (type(module) in PLAIN_LAYERS or is_transposed_linear(module)) and not has_hooks
 
     def _norms(self) -> set[str]:
         found, with_layers = set(), {op.module for op in self.channels.inputs}

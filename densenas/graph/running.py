@@ -107,6 +107,13 @@ def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+@contextmanager
+def dry_run(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """In a mode, without gradients, and with the same random numbers each time."""
+    with mode(model, training=training), seeded(0, *devices_of(model)), torch.no_grad():
+        yield
+
+
 class RandomStream:
     """What torch would draw after `seeded`, in turns with other streams."""
 
@@ -163,10 +170,10 @@ def quiet_trial() -> AbstractContextManager[object]:
     return redirect_stderr(io.StringIO())
 
 
-def placed_like(model: nn.Module, values: T, *, cast: bool = True) -> T:
-    """`values` with each tensor on the model's device and, with `cast`, floats in its precision."""
+def placed_like(model: nn.Module, values: T) -> T:
+    """`values` with each tensor on the model's device, and floats in its precision."""
     like = _first_float(model)
-    return values if like is None else _placed(values, like.device, like.dtype if cast else None)
+    return values if like is None else _placed(values, like.device, like.dtype)
 
 
 def placed_for_loss(model: nn.Module, values: T) -> T:
@@ -225,9 +232,8 @@ def _runs(model: nn.Module, inputs: Any, training: bool) -> bool:
     """Leaves the model's statistics, the inputs and the random state as they were."""
     buffers, inputs = map_tensors(Tensor.clone, (dict(model.named_buffers()), inputs))
     try:
-        with mode(model, training=training), torch.no_grad(), quiet_trial():  # noqa: SIM117
-            with seeded(0, *devices_of(model)):
-                functional_call(model, buffers, *arguments(model, inputs))
+        with dry_run(model, training=training), quiet_trial():
+            functional_call(model, buffers, *arguments(model, inputs))
     except Exception as error:  # training may need targets
         if is_out_of_memory(error):
             raise

@@ -42,9 +42,6 @@ class Resize(Settings):
     """By kind: the shape, with None where it stays as given; the widths of the parts; the start
     and the end; or the positions of the tensors that are joined."""
 
-    def matches(self, kind: Kind, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-        return kind == self.kind and self.fits(shapes_of(args, kwargs))
-
     def fits(self, shapes: Sequence[Sequence[int]]) -> bool:
         if not shapes or any(len(shape) != self.ndim for shape in shapes):
             return False
@@ -120,7 +117,7 @@ class _Resizing(FunctionMode):
         due = None
         if kind := KINDS.get(name):
             for at, resize in enumerate(self.resizes):
-                if resize.matches(kind, args, kwargs):
+                if resize.kind == kind and resize.fits(shapes_of(args, kwargs)):
                     due = resize if self.seen[at] == resize.nth else due
                     self.seen[at] += 1
         return func(*args, **kwargs) if due is None else due.apply(func, args, kwargs)

@@ -18,10 +18,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from densenas.graph import nested
 from densenas.graph.attributes import Attribute, watched_attributes
-from densenas.graph.nested import TreePath, map_tensors, members, tensors, tree_leaves
-from densenas.graph.running import call, devices_of, mode, seeded
+from densenas.graph.nested import (
+    TreePath,
+    map_tensors,
+    members,
+    tensors,
+    tree_leaves,
+    tree_map_only,
+)
+from densenas.graph.running import call, dry_run
 
 Hook = Callable[[str, nn.Module, Any], None]
 WEIGHT_POSITIONS = {f"conv{kind}{n}d": 1 for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -183,15 +189,14 @@ def record(model: nn.Module, inputs: Any, *, training: bool, opaque: tuple[type,
     inputs = map_tensors(Tensor.clone, inputs)
     for tensor in tensors(inputs).values():
         recorder.track(tensor)
-    with ExitStack() as stack:
-        stack.enter_context(buffers_restored(model))
-        stack.enter_context(mode(model, training=training))
-        stack.enter_context(seeded(0, *devices_of(model)))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(watched_attributes(model, recorder.compared))
-        stack.enter_context(running_modules(model, recorder.enter, recorder.leave))
-        with recorder:
-            output = call(model, inputs)
+    with (
+        buffers_restored(model),
+        dry_run(model, training=training),
+        watched_attributes(model, recorder.compared),
+        running_modules(model, recorder.enter, recorder.leave),
+        recorder,
+    ):
+        output = call(model, inputs)
     recorder.tape.results = [recorder.value(tensor) for tensor in results_of(output).values()]
     recorder.settle(recorder.tape.results)
     return recorder.tape
@@ -316,7 +321,7 @@ class _Recorder(FunctionMode):
                 self._output(op, other)
 
     def _op(self, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Op:
-        args, kwargs = nested.tree_map_only(Tensor, self.value, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
         op = Op(name, func, args, kwargs, place, self._stack[-1][0], "forward", -1)
         leaves = tree_leaves((args, kwargs))
         op.inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))

@@ -9,6 +9,9 @@ from densenas.graph.channels import Channels, Labels
 from densenas.graph.rules.registry import Unsupported, broadcast, dims_of, pinned_along, rule
 from densenas.graph.tape import Op, Value
 
+_POOLINGS = "max", "avg", "lp", "adaptive_max", "adaptive_avg"
+_POOLS = [f"{kind}_pool{n}d" for kind in _POOLINGS for n in (1, 2, 3)]
+
 
 @rule(
     "add radd iadd sub rsub isub mul rmul imul div truediv rtruediv itruediv rdiv pow rpow neg "
@@ -37,14 +40,7 @@ def if_pointwise(channels: Channels, op: Op) -> None:
     pointwise(channels, op)
 
 
-@rule(
-    " ".join(
-        f"{kind}_pool{n}d{indices}"
-        for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
-        for n in (1, 2, 3)
-        for indices in ("", "_with_indices")
-    )
-)
+@rule(" ".join(f"{name} {name}_with_indices" for name in _POOLS))
 def pool(channels: Channels, op: Op) -> None:
     sides = int(op.name.partition("_pool")[2][0])
     labels = pinned_along(channels, op, op.inputs[0], range(-sides, 0))

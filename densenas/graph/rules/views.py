@@ -123,11 +123,11 @@ def concatenate(channels: Channels, op: Op) -> None:
         each = [[*labels[:dim], None, *labels[dim:]] for labels in each]
     by_dim = enumerate(zip(*each, strict=True))
     new = [None if d == dim else channels.tie(op, *axes) for d, axes in by_dim]
-    if op.name != "stack" and output.shape[dim] <= MAX_MERGED:
+    if op.name != "stack":
+        if output.shape[dim] > MAX_MERGED:
+            raise Unsupported("is too long to follow")
         joined = np.concatenate([channels.labelled(x, dim, "its width is fixed") for x in parts])
         new[dim] = channels.tie(op, channels.new(len(joined)), joined)
-    elif op.name != "stack":
-        raise Unsupported("is too long to follow")
     channels.set(output, new)
 
 
