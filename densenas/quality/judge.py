@@ -170,9 +170,15 @@ def _observed(original: Runner, batch: Any, parameters: Sequence[str]) -> Observ
 
 
 @torch.no_grad()
-def objective_for(original: Runner, batches: Sequence[Any], *evidence: Any) -> Objective:
+def objective_for(
+    original: Runner,
+    batches: Sequence[Any],
+    outputs: str | None,
+    model: nn.Module | None,
+    has_class_labels: bool = False,
+) -> Objective:
     """The measure that a `Judge` with these arguments would have."""
-    return _fitted(original, batches, *evidence)[0]
+    return _fitted(original, batches, outputs, model, has_class_labels)[0]
 
 
 def _fitted(
@@ -180,7 +186,7 @@ def _fitted(
     batches: Sequence[Any],
     kind: str | None,
     model: nn.Module | None,
-    has_class_labels: bool = False,
+    has_class_labels: bool,
 ) -> tuple[Objective, list[Observation]]:
     kind = kind and checked_kind(kind)
     parameters = [] if model is None else list(inspect.signature(model.forward).parameters)
