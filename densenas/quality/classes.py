@@ -13,7 +13,7 @@ from torch import Tensor
 
 from densenas.graph.nested import TreePath
 from densenas.quality.distributions import Distribution, SoftmaxMeasure
-from densenas.quality.measure import Kind, Observation, in_points
+from densenas.quality.measure import Kind, Observation
 from densenas.quality.outputs import Outputs
 
 CALIBRATED_MARGIN = 6.0
@@ -33,6 +33,7 @@ RIVALS, MOST_DRAWS, DRAWS_PER_SAMPLE = 6, 64, 4096
 class Classes(SoftmaxMeasure):
     name: ClassVar[Kind] = "classes"
     ruinous_drop = 0.07
+    score, agreement_clause = "accuracy", ", and top-1 agreement is {:.1%}"
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
@@ -58,14 +59,12 @@ class Classes(SoftmaxMeasure):
 
     def compared(self, outputs: Outputs, reference: Distribution) -> tuple[Tensor, Tensor]:
         """The candidate's logits, and each sample's share of unchanged answers."""
-        logits = self.logits(outputs[self.path], reference.positions, reference.allowed)
-        ours, best = logits, reference.logits.argmax(2, keepdim=True)
+        ours = logits = self.logits(outputs[self.path], reference.positions, reference.allowed)
         if reference.classes is not None:
             classes = reference.classes.long()
             rest = logits.scatter(2, classes, -torch.inf).amax(2, keepdim=True)
-            ours, best = torch.cat([logits.gather(2, classes), rest], 2), classes[..., :1]
-        same = logits.argmax(2) == best[..., 0]
-        return ours, (same * reference.positions.weights).sum(1)
+            ours = torch.cat([logits.gather(2, classes), rest], 2)
+        return ours, reference.agreement(logits.argmax(2))
 
     def statistics(self, outputs: Outputs, reference: Distribution) -> Tensor:
         """The share of unchanged answers, the accuracy lost, and the change of the logits."""
@@ -86,8 +85,3 @@ class Classes(SoftmaxMeasure):
 
     def agreement(self, statistics: Tensor) -> float | None:
         return float(statistics[:, 0].mean())
-
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
-        lost = in_points(drop, low, high, "accuracy")
-        return f"{lost}, and top-1 agreement is {agreement or 0:.1%}"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from densenas.graph.nested import TreePath
 from densenas.quality.boxes import Boxes, corners_of, matched, shifts
-from densenas.quality.measure import Measure, Observation, Reference, in_points
+from densenas.quality.measure import Measure, Observation, Reference
 from densenas.quality.outputs import Outputs
 
 FAINT_SCORE = 0.002
@@ -53,6 +53,7 @@ class _Truth:
 
 class Detections(Measure[Reference]):
     name, ruinous_drop = "detections", 0.02
+    score, agreement_clause = "mAP", ", and finds {:.0%} of the same boxes"
 
     @abstractmethod
     def compared(self, outputs: Outputs, reference: Reference) -> list[tuple[Boxes, _Truth]]:
@@ -61,9 +62,8 @@ class Detections(Measure[Reference]):
     def statistics(self, outputs: Outputs, reference: Reference) -> Tensor:
         """The `tally` of the candidate, and then that of the original."""
         pictures = self.compared(outputs, reference)
-        return torch.stack(
-            [torch.cat([_tally(ours, truth.objects), truth.tally]) for ours, truth in pictures]
-        )
+        rows = [torch.cat([_tally(ours, truth.objects), truth.tally]) for ours, truth in pictures]
+        return torch.stack(rows)
 
     def drop(self, means: Tensor) -> Tensor:
         ours, theirs = (tally[..., :-1].chunk(2, dim=-1) for tally in means.chunk(2, dim=-1))
@@ -73,11 +73,6 @@ class Detections(Measure[Reference]):
     def agreement(self, statistics: Tensor) -> float | None:
         ours, theirs = (float(tally[-1]) for tally in statistics.sum(0).chunk(2))
         return min(ours / theirs, 1) if theirs else None
-
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
-        text = in_points(drop, low, high, "mAP")
-        return text if agreement is None else f"{text}, and finds {agreement:.0%} of the same boxes"
 
 
 @dataclass(frozen=True)
@@ -102,20 +97,15 @@ class RawDetections(Detections[_Rows]):
         if classes is not None and scores - classes in (0, 1):
             self.has_objectness = scores > classes
         else:  # given an object, some class is likely: even in the background
-            rows = self._rows(seen[0].outputs)
-            self.has_objectness = scores > 1 and bool(
-                rows[..., 5 : self.end].amax(2).median() > 0.05
-            )
+            after_first = self._rows(seen[0].outputs)[..., 5 : self.end]
+            self.has_objectness = scores > 1 and bool(after_first.amax(2).median() > 0.05)
 
     def _rows(self, outputs: Outputs) -> Tensor:
         return (outputs[self.path].mT if self.is_transposed else outputs[self.path]).float()
 
     def _scores(self, rows: Tensor) -> Tensor:
-        return (
-            rows[..., 5 : self.end] * rows[..., 4:5]
-            if self.has_objectness
-            else rows[..., 4 : self.end]
-        )
+        scores = rows[..., 4 + self.has_objectness : self.end]
+        return scores * rows[..., 4:5] if self.has_objectness else scores
 
     def _best(self, rows: Tensor) -> Tensor:
         best = rows[..., 4 + self.has_objectness : self.end].amax(2)
@@ -123,11 +113,8 @@ class RawDetections(Detections[_Rows]):
 
     def _final(self, rows: Tensor) -> list[Boxes]:
         """Of the rows that score highest."""
-        pictures = zip(corners_of(rows), *self._scores(rows).max(2), strict=True)
-        return [
-            Boxes(*picture).best(KEPT_ROWS, LEAST_SCORE).suppressed(SUPPRESSED)
-            for picture in pictures
-        ]
+        pictures = map(Boxes, corners_of(rows), *self._scores(rows).max(2))
+        return [boxes.best(KEPT_ROWS, LEAST_SCORE).suppressed(SUPPRESSED) for boxes in pictures]
 
     def reference(self, original: Observation, compact: bool) -> _Rows:
         best = self._best(rows := self._rows(original.outputs))
@@ -144,15 +131,12 @@ class RawDetections(Detections[_Rows]):
 
     def residuals(self, outputs: Outputs, reference: _Rows) -> list[Tensor]:
         rows, theirs = self._rows(outputs), reference.values
-        ours, sure = (
-            _taken(rows, reference.kept),
-            reference.best.gather(1, reference.kept)[..., None],
-        )
+        ours = _taken(rows, reference.kept)
+        sure = reference.best.gather(1, reference.kept)[..., None]
+        others = (_root(self._best(rows)) - _root(reference.best)).scatter(1, reference.kept, 0)
         found = [
             _root(self._scores(ours)) - _root(self._scores(theirs)),
-            (_root(self._best(rows)) - _root(reference.best)).scatter(1, reference.kept, 0)[
-                ..., None
-            ],
+            others[..., None],
             _moved(shifts(corners_of(ours), corners_of(theirs)), sure),
         ]
         if theirs.shape[2] > self.end:
@@ -180,16 +164,12 @@ class FinalDetections(Detections[list[_Truth]]):
         """For each picture."""
 
     def reference(self, original: Observation, compact: bool) -> list[_Truth]:
-        return [
-            _Truth.of(picture, picture.best(KEPT_ROWS, LEAST_SCORE))
-            for picture in self.boxes(original.outputs)
-        ]
+        pictures = self.boxes(original.outputs)
+        return [_Truth.of(boxes, boxes.best(KEPT_ROWS, LEAST_SCORE)) for boxes in pictures]
 
     def compared(self, outputs: Outputs, reference: list[_Truth]) -> list[tuple[Boxes, _Truth]]:
-        return [
-            (a.best(KEPT_ROWS, LEAST_SCORE), b)
-            for a, b in zip(self.boxes(outputs), reference, strict=True)
-        ]
+        final = [boxes.best(KEPT_ROWS, LEAST_SCORE) for boxes in self.boxes(outputs)]
+        return list(zip(final, reference, strict=True))
 
     def residuals(self, outputs: Outputs, reference: list[_Truth]) -> list[Tensor]:
         rows = []
@@ -224,8 +204,7 @@ class QueryDetections(FinalDetections):
     def boxes(self, outputs: Outputs) -> list[Boxes]:
         logits = outputs[self.logits].float()
         scores = logits.softmax(2)[..., :-1] if self.is_softmax else logits.sigmoid()
-        pictures = zip(corners_of(outputs[self.path].float()), *scores.max(2), strict=True)
-        return [Boxes(*picture) for picture in pictures]
+        return list(map(Boxes, corners_of(outputs[self.path].float()), *scores.max(2)))
 
 
 class ListedDetections(FinalDetections):
@@ -233,11 +212,8 @@ class ListedDetections(FinalDetections):
     corners, score and class."""
 
     def boxes(self, outputs: Outputs) -> list[Boxes]:
-        def is_alike(path: TreePath) -> bool:
-            return _pattern(path) == _pattern(self.path)
-
         found: list[Boxes] = []
-        for path in filter(is_alike, outputs):
+        for path in (path for path in outputs if _pattern(path) == _pattern(self.path)):
             x = outputs[path].float()
             if x.shape[-1] == 4:
                 scores = outputs[*path[:-1], "scores"].float()

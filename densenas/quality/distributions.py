@@ -13,7 +13,7 @@ from torch import Tensor
 
 from densenas.graph.nested import TreePath
 from densenas.quality.measure import KEPT_VALUES, Measure, Observation, Positions, difference
-from densenas.quality.outputs import Outputs, real_tokens
+from densenas.quality.outputs import Outputs, channel_axis, real_tokens
 
 KEPT_CLASSES = 256
 """Of a vocabulary, at each position. All the others count as one class."""
@@ -35,6 +35,11 @@ class Distribution:
     weights: Tensor
     """Of each position in the loss."""
 
+    def agreement(self, answers: Tensor) -> Tensor:
+        """Each sample's share of `answers`, (samples, positions), that are the original's."""
+        best = self.logits.argmax(2) if self.classes is None else self.classes[..., 0]
+        return ((answers == best) * self.positions.weights).sum(1)
+
 
 class SoftmaxMeasure(Measure[Distribution]):
     temperature: ClassVar[float] = 2.0
@@ -44,8 +49,8 @@ class SoftmaxMeasure(Measure[Distribution]):
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
         x = seen[0].outputs[path].float()
-        self.axis = 1 if x.ndim > 3 else -1
-        self.are_probabilities = are_probabilities(x, self.axis)
+        self.axis = channel_axis(x)
+        self.are_probabilities = are_probabilities(x)
         logits = torch.cat([self.real_logits(batch).flatten() for batch in seen])
         self.spread = float(logits[logits > LOWEST_LOGIT].std(correction=0)) or 1.0
 
@@ -66,9 +71,8 @@ class SoftmaxMeasure(Measure[Distribution]):
         allowed = real_tokens(original.inputs, x) if x.ndim == 2 else None
         logits = self.logits(x, positions, allowed)
         classes = logits.topk(KEPT_CLASSES).indices.int() if is_cut else None
-        return Distribution(
-            positions, allowed, classes, self.among(logits, classes), positions.weights
-        )
+        kept = self.among(logits, classes)
+        return Distribution(positions, allowed, classes, kept, positions.weights)
 
     def logits(self, x: Tensor, positions: Positions, allowed: Tensor | None) -> Tensor:
         """(samples, positions, classes). A single output is the logit of one class out of two."""
@@ -93,17 +97,12 @@ class SoftmaxMeasure(Measure[Distribution]):
         rest = self.temperature * torch.stack([*others])
         return torch.cat([logits.gather(2, classes.long()), rest], dim=2)
 
-    def ours(self, outputs: Outputs, reference: Distribution) -> Tensor:
-        """The candidate's logits, for the same positions and classes."""
-        logits = self.logits(outputs[self.path], reference.positions, reference.allowed)
-        return self.among(logits, reference.classes)
-
     def residuals(self, outputs: Outputs, reference: Distribution) -> list[Tensor]:
-        theirs, log_ratios, plain = self._compared(self.ours(outputs, reference), reference)
+        theirs, log_ratios, plain = self._compared(outputs, reference)
         return [(reference.weights[..., None] * theirs).sqrt() * log_ratios, *plain]
 
     def losses(self, outputs: Outputs, reference: Distribution) -> Tensor:
-        theirs, log_ratios, plain = self._compared(self.ours(outputs, reference), reference)
+        theirs, log_ratios, plain = self._compared(outputs, reference)
         # With expm1, whose mean is zero, each term is positive and rounding does not show.
         terms = torch.where(
             log_ratios < 1,
@@ -114,9 +113,11 @@ class SoftmaxMeasure(Measure[Distribution]):
         return 2 * divergence + sum(x.square().sum((1, 2)) for x in plain)
 
     def _compared(
-        self, ours: Tensor, reference: Distribution
+        self, outputs: Outputs, reference: Distribution
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The original's softmax, the logarithm of ours over it, and the plain residuals."""
+        ours = self.logits(outputs[self.path], reference.positions, reference.allowed)
+        ours = self.among(ours, reference.classes)
         theirs = (reference.logits / self.temperature).log_softmax(2)
         log_ratios = (ours / self.temperature).log_softmax(2) - theirs
         if not self.plain_share:
@@ -126,6 +127,7 @@ class SoftmaxMeasure(Measure[Distribution]):
         return theirs.exp(), log_ratios, [plain]
 
 
-def are_probabilities(x: Tensor, axis: int) -> bool:
+def are_probabilities(x: Tensor) -> bool:
+    axis = channel_axis(x)
     is_normalised = x.shape[axis] == 1 or bool(((x.sum(axis) - 1).abs() < 0.02).all())
     return is_normalised and bool(((x >= 0) & (x <= 1)).all())

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from densenas.quality.measure import KEPT_VALUES, Measure, Observation, Positions
-from densenas.quality.outputs import Outputs
+from densenas.quality.outputs import Outputs, channel_axis
 
 TOKEN_SHARE = 0.25
 """Of the loss, for each token's own cosine. It steadies the loss on few samples."""
@@ -20,10 +20,11 @@ _Reference = tuple[Positions, Positions, list[Tensor]]
 
 class Embeddings(Measure[_Reference]):
     name, ruinous_drop = "embeddings", 0.15
+    agreement_clause = ", and {:.0%} of neighbours are kept"
 
     def reference(self, original: Observation, compact: bool) -> _Reference:
         x = original.outputs[self.path]
-        axis = 1 if x.ndim > 3 else -1
+        axis = channel_axis(x)
         most = KEPT_VALUES // 8 // x.shape[axis] if compact else None
         every, some = (Positions.of(x, axis, original.inputs, limit) for limit in (None, most))
         return every, some, _directions(x, every, some)
@@ -32,12 +33,8 @@ class Embeddings(Measure[_Reference]):
         every, some, originals = reference
         ours = _directions(outputs[self.path], every, some)
         mean, first, tokens = (a - b for a, b in zip(ours, originals, strict=True))
-        weights = TOKEN_SHARE / 2 * some.weights[..., None]
-        return [
-            mean * (1 - TOKEN_SHARE) ** 0.5,
-            first * (TOKEN_SHARE / 2) ** 0.5,
-            tokens * weights.sqrt(),
-        ]
+        tokens = tokens * (TOKEN_SHARE / 2 * some.weights[..., None]).sqrt()
+        return [mean * (1 - TOKEN_SHARE) ** 0.5, first * (TOKEN_SHARE / 2) ** 0.5, tokens]
 
     def statistics(self, outputs: Outputs, reference: _Reference) -> Tensor:
         """Two drops, and then both embeddings, in which to look for neighbours."""
@@ -57,17 +54,14 @@ class Embeddings(Measure[_Reference]):
         embeddings = statistics[:MOST_SEARCHED, 2:]
         if not (count := min(NEIGHBOURS, len(embeddings) // 4)):
             return None
-        ours, theirs = (
-            (x @ x.T).fill_diagonal_(-2).topk(count).indices for x in embeddings.chunk(2, dim=1)
-        )
+        cosines = ((x @ x.T).fill_diagonal_(-2) for x in embeddings.chunk(2, dim=1))
+        ours, theirs = (x.topk(count).indices for x in cosines)
         return float((ours[:, None] == theirs[..., None]).any(2).float().mean())
 
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
-        text = (
-            f"its mean cosine to the original is {1 - drop:.3f} ({1 - high:.3f} to {1 - low:.3f})"
-        )
-        return text if agreement is None else f"{text}, and {agreement:.0%} of neighbours are kept"
+    @classmethod
+    def describe(cls, drop: float, low: float, high: float) -> str:
+        interval = f"{1 - high:.3f} to {1 - low:.3f}"
+        return f"its mean cosine to the original is {1 - drop:.3f} ({interval})"
 
 
 def _directions(x: Tensor, every: Positions, some: Positions) -> list[Tensor]:

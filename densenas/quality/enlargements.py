@@ -48,9 +48,8 @@ class Enlargements(Measure[_Picture]):
         super().__init__(path, seen)
         pixels = torch.cat([self.reference(batch, True).pixels.flatten() for batch in seen])
         self.spread = float(pixels.std(correction=0)) or 1.0
-        peak = max(
-            float(x.max()) for batch in seen if (x := small_picture(batch, path)) is not None
-        )
+        inputs = (small_picture(batch, path) for batch in seen)
+        peak = max(float(x.max()) for x in inputs if x is not None)
         self.least_error = LEAST_ERROR * (255 if peak > 16 else 1) ** 2
 
     def reference(self, original: Observation, compact: bool) -> _Picture:
@@ -58,7 +57,8 @@ class Enlargements(Measure[_Picture]):
         positions = Positions.of(x, 1, {}, KEPT_VALUES // x.shape[1] if compact else None)
         return _Picture(positions, positions(x))
 
-    def calibrated(self, reference: _Picture, original: Observation, run: Rerun) -> _Picture:
+    def kept(self, original: Observation, run: Rerun) -> _Picture:
+        reference = self.reference(original, compact=True)
         small = small_picture(original, self.path)
         assert small is not None
         (height, width), large = small.shape[2:], original.outputs[self.path]
@@ -70,12 +70,9 @@ class Enlargements(Measure[_Picture]):
         reduced = reduced[:, :, _mirrored(size[0], height)][..., _mirrored(size[1], width)]
         made = run(small, reduced.to(small))[self.path][..., : truth.shape[2], : truth.shape[3]]
         errors = _luma((made.float() - truth.to(made.device)).movedim(1, -1)).square().mean((1, 2))
-        sample_weight = min(1, height * width / PICTURE_PIXELS) ** 0.25
-        return replace(
-            reference,
-            original_error=FINER_ERROR / scale**0.5 * errors,
-            sample_weight=0.9 * sample_weight,
-        )
+        error = FINER_ERROR / scale**0.5 * errors
+        weight = 0.9 * min(1, height * width / PICTURE_PIXELS) ** 0.25
+        return replace(reference, original_error=error, sample_weight=weight)
 
     def residuals(self, outputs: Outputs, reference: _Picture) -> list[Tensor]:
         errors = reference.positions(outputs[self.path]) - reference.pixels
@@ -87,9 +84,8 @@ class Enlargements(Measure[_Picture]):
         """The change's mean square, the original's own error, and how far to trust that."""
         assert reference.original_error is not None
         errors = _luma(reference.positions(outputs[self.path]) - reference.pixels).square().mean(1)
-        return torch.stack(
-            [errors, reference.original_error, errors * 0 + reference.sample_weight], dim=1
-        )
+        weights = errors * 0 + reference.sample_weight
+        return torch.stack([errors, reference.original_error, weights], dim=1)
 
     def pooled(self, statistics: Tensor) -> Tensor:
         changes, errors, sample_weight = statistics.T
@@ -102,8 +98,8 @@ class Enlargements(Measure[_Picture]):
     def drop(self, means: Tensor) -> Tensor:
         return means[..., 0]
 
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
+    @classmethod
+    def describe(cls, drop: float, low: float, high: float) -> str:
         return f"it loses about {drop:.2f} dB of PSNR ({low:.2f} to {high:.2f})"
 
 

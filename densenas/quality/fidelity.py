@@ -9,6 +9,7 @@ MOST_SAMPLES = 10**6
 ADVICE = "Give it a larger budget, more samples, or steps of training."
 RUINED = f" It is RUINED: it has lost a tenth of its score or more. {ADVICE}"
 MAY_BE_RUINED = f" It may be RUINED: that is near a tenth of its score. {ADVICE}"
+UNCLEAR = " The kind of output was unclear: if it is not plain values, name it in `outputs`."
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,17 @@ class Fidelity:
 
     def __str__(self) -> str:
         where = f"{self.samples} sample{'s' * (self.samples > 1)} held out"
-        figures = MEASURES[self.kind].describe(self.drop, self.low, self.high, self.agreement)
+        measure = MEASURES[self.kind]
+        figures = measure.describe(self.drop, self.low, self.high)
+        if self.agreement is not None:
+            figures += measure.agreement_clause.format(self.agreement)
         if not math.isfinite(self.drop):
             figures = "its outputs are not finite, or not of the original's shape"
         text = f"On {where if self.samples else 'the sample it was fitted to'}, {figures}"
         text += f", in {self.worst}." if self.worst else "."
         if not self.is_recognised:
-            text += (
-                " The kind of output was unclear: if it is not plain values, name it in `outputs`."
-            )
+            text += UNCLEAR
         if not self.imitates:
             return f"{text} It was trained on the task, so judge it by the task's metrics."
-        is_doubtful = self.low < 1.5 * MEASURES[self.kind].ruinous_drop
+        is_doubtful = self.low < 1.5 * measure.ruinous_drop
         return text + (MAY_BE_RUINED if is_doubtful else RUINED) * self.ruined

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from densenas.errors import DenseNASError, suggestion
 from densenas.graph.nested import TreePath, map_tensors
 from densenas.graph.running import seeded
 from densenas.graph.tape import results_of
@@ -16,7 +17,7 @@ from densenas.quality.fidelity import Fidelity
 from densenas.quality.measure import Measure, Observation, spread_out
 from densenas.quality.objective import Objective
 from densenas.quality.outputs import Outputs, named_inputs, paired, real_tokens
-from densenas.quality.recognition import checked_kind, recognise
+from densenas.quality.recognition import MEASURES, recognise
 
 Runner = Callable[[Any], Any]
 """From a batch of inputs to the output, in the model's own structure."""
@@ -66,12 +67,10 @@ class Judge:
             outputs, first = _fitted(original, batches, outputs, model, has_class_labels)
         self.measure = outputs
         self._kept = [self._keep(original, x, first.pop(0) if first else None) for x in batches]
-        self._spreads = {
-            path: float(
-                torch.cat([kept.excerpts[path][1] for kept in self._kept]).std(correction=0)
-            )
-            for path in self._kept[0].excerpts
-        }
+        self._spreads: dict[TreePath, float] = {}
+        for path in self._kept[0].excerpts:
+            values = torch.cat([kept.excerpts[path][1] for kept in self._kept])
+            self._spreads[path] = float(values.std(correction=0)) or 1
 
     def _keep(self, original: Runner, batch: Any, seen: Observation | None) -> _Kept:
         def rerun(old: Tensor, new: Tensor) -> Outputs:
@@ -81,15 +80,13 @@ class Judge:
         seen = seen or _observed(original, batch, parameters)
         # `batches` may make each anew when it is asked for, and `rerun` needs these very tensors.
         seen = Observation(seen.outputs, named_inputs(batch, parameters))
-        references = [
-            measure.calibrated(measure.reference(seen, True), seen, rerun) for measure in measures
-        ]
+        references = [measure.kept(seen, rerun) for measure in measures]
         excerpts = {path: _excerpt(seen, path) for measure in measures for path in measure.paths}
         return _Kept({path: x.shape for path, x in seen.outputs.items()}, references, excerpts)
 
     @torch.no_grad()
     def loss(self, candidate: Runner, batches: int | None = None) -> float:
-        """`Fidelity.loss` alone, which is a little quicker."""
+        """`Fidelity.loss` alone, on all the batches or so many of the first. It is quicker."""
         losses = []
         for outputs, kept in self._runs(candidate, batches):
             if outputs is None:
@@ -98,10 +95,9 @@ class Judge:
         return _total(losses)
 
     @torch.no_grad()
-    def __call__(self, candidate: Runner, batches: int | None = None) -> Fidelity:
-        """Judges `candidate` on all the batches, or on so many of the first."""
+    def __call__(self, candidate: Runner) -> Fidelity:
         losses, statistics, errors = [], [], [torch.zeros(0)]
-        for outputs, kept in self._runs(candidate, batches):
+        for outputs, kept in self._runs(candidate, None):
             if outputs is None:
                 return self._failure()
             losses.append(self._each(outputs, kept, "losses"))
@@ -110,16 +106,15 @@ class Judge:
             statistics.append(self._each(outputs, kept, "statistics"))
             for path, (where, values) in kept.excerpts.items():
                 ours = torch.atleast_1d(outputs[path])[where].float().cpu()
-                errors.append((ours - values) / (self._spreads[path] or 1))
+                errors.append((ours - values) / self._spreads[path])
         loss, measures = _total(losses), self.measure.measures
         tables = [torch.cat(column) for column in zip(*statistics, strict=True)]
-        # In the unit of the first output, so that one `max_drop` holds for all.
         estimates, is_ruined = [], []
         for measure, table in zip(measures, tables, strict=True):
             drop, _, high = found = _estimate(measure, table)
-            estimates.append(
-                [self.measure.default_max_drop / measure.default_max_drop * x for x in found]
-            )
+            # In the unit of the first output, so that one `max_drop` holds for all.
+            scale = self.measure.default_max_drop / measure.default_max_drop
+            estimates.append([scale * x for x in found])
             is_ruined.append(measure.is_ruined(drop, high))
         at = max(range(len(measures)), key=lambda n: (is_ruined[n], estimates[n]))
         chief = at if measures[at].default_max_drop == self.measure.default_max_drop else 0
@@ -144,10 +139,8 @@ class Judge:
 
     def _each(self, outputs: Outputs, kept: _Kept, method: str) -> list[Tensor]:
         pairs = zip(self.measure.measures, kept.references, strict=True)
-        return [
-            getattr(measure, method)(outputs, reference).cpu().double()
-            for measure, reference in pairs
-        ]
+        found = (getattr(measure, method)(outputs, reference) for measure, reference in pairs)
+        return [x.cpu().double() for x in found]
 
     def _failure(self) -> Fidelity:
         samples = sum(math.prod(next(iter(kept.shapes.values()))[:1]) for kept in self._kept)
@@ -156,10 +149,8 @@ class Judge:
 
 def _results(network: Runner, batch: Any) -> Outputs:
     """A model that samples draws the same numbers each time."""
-    gpus = (
-        [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_initialized() else []
-    )
-    with seeded(0, *gpus):
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with seeded(0, *(torch.device("cuda", index) for index in gpus)):
         return results_of(network(batch))
 
 
@@ -188,7 +179,8 @@ def _fitted(
     model: nn.Module | None,
     has_class_labels: bool,
 ) -> tuple[Objective, list[Observation]]:
-    kind = kind and checked_kind(kind)
+    if kind and kind not in MEASURES:
+        raise DenseNASError(f"'{kind}' is no kind of output. {suggestion(kind, MEASURES)}")
     parameters = [] if model is None else list(inspect.signature(model.forward).parameters)
     first, samples, size = [], 0, 0
     for batch in batches:
@@ -207,7 +199,7 @@ def _excerpt(seen: Observation, path: TreePath) -> tuple[tuple[Tensor, ...], Ten
     counts = x[where].isfinite()
     if (real := real_tokens(seen.inputs, x)) is not None:
         counts &= real[where[:2]]
-    where = tuple(measure[counts].int() for measure in where)
+    where = tuple(index[counts].int() for index in where)
     return where, x[where].float().cpu()
 
 

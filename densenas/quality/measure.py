@@ -38,6 +38,10 @@ class Measure(ABC, Generic[Reference]):
     default_max_drop: ClassVar[float] = 0.01
     ruinous_drop: ClassVar[float]
     """The drop at which a typical model has lost nearly a tenth of its score."""
+    score: ClassVar[str]
+    """What the drop is in points of, unless `describe` says otherwise."""
+    agreement_clause: ClassVar[str] = ""
+    """Follows `describe`'s, with the `agreement` in its braces."""
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         self.path = path
@@ -93,14 +97,15 @@ class Measure(ABC, Generic[Reference]):
         """The part of the outputs that the drop is for, if it is not the whole."""
         return f"output '{name_of(self.path)}'" * is_one_of_several
 
-    def calibrated(self, reference: Reference, original: Observation, run: Rerun) -> Reference:
-        """`reference`, with what only a further run of the original can tell."""
-        return reference
+    def kept(self, original: Observation, run: Rerun) -> Reference:
+        """The compact `reference`, with what only a further run of the original can tell."""
+        return self.reference(original, compact=True)
 
-    @staticmethod
-    @abstractmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
+    @classmethod
+    def describe(cls, drop: float, low: float, high: float) -> str:
         """A clause for the user."""
+        points = [f"{100 * figure:z.1f}" for figure in (drop, low, high)]
+        return f"it loses about {points[0]} points of {cls.score} ({points[1]} to {points[2]})"
 
 
 @dataclass(frozen=True)
@@ -121,9 +126,7 @@ class Positions:
     ) -> "Positions":
         samples, positions, _ = _as_rows(x, axis).shape
         real = real_tokens(inputs, x) if x.ndim == 3 and axis == -1 else None
-        weights = (
-            x.new_ones(samples, positions, dtype=torch.float32) if real is None else real.float()
-        )
+        weights = (x.new_ones(samples, positions) if real is None else real).float()
         counts, kept = weights.sum(1), None
         if most is not None and positions > most:
             kept = spread_out(positions, max(most, 1)).to(x.device)
@@ -147,11 +150,6 @@ def spread_out(size: int, count: int) -> Tensor:
 def difference(x: Tensor, original: Tensor) -> Tensor:
     """Masked logits are infinite in both."""
     return torch.where(original.isfinite(), x - original, 0)
-
-
-def in_points(drop: float, low: float, high: float, score: str) -> str:
-    points = [f"{100 * figure:z.1f}" for figure in (drop, low, high)]
-    return f"it loses about {points[0]} points of {score} ({points[1]} to {points[2]})"
 
 
 def _as_rows(x: Tensor, axis: int) -> Tensor:

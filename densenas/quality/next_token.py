@@ -57,19 +57,15 @@ class NextToken(SoftmaxMeasure):
         gradient = torch.randn_like(logits)
         for noise, row, weights in zip(gradient, logits.detach(), positions.weights, strict=True):
             noise *= (chances := row.softmax(1)).sqrt()
-            noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1).mul_(
-                weights[:, None].sqrt()
-            )
+            noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1)
+            noise *= weights[:, None].sqrt()
         return logits.flatten() @ gradient.flatten()
 
     def statistics(self, outputs: Outputs, reference: Distribution) -> Tensor:
         """The tokens, the sum of their further surprise, and the share of unchanged answers."""
         assert isinstance(reference, _Prediction)
         positions, best = reference.positions, outputs[self.path].argmax(-1, keepdim=True)
-        theirs = (
-            reference.logits.argmax(2) if reference.classes is None else reference.classes[..., 0]
-        )
-        same = ((positions(best)[..., 0] == theirs) * positions.weights).sum(1)
+        same = reference.agreement(positions(best)[..., 0])
         if not self.has_text:
             excess = self.losses(outputs, reference) / 2 * positions.counts
             return torch.stack([positions.counts, excess, same], dim=1)
@@ -83,8 +79,8 @@ class NextToken(SoftmaxMeasure):
     def agreement(self, statistics: Tensor) -> float | None:
         return float(statistics[:, 2].mean())
 
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
+    @classmethod
+    def describe(cls, drop: float, low: float, high: float) -> str:
         return f"its perplexity is {drop:+.1%} ({low:+.1%} to {high:+.1%}) from the original's"
 
 

@@ -41,10 +41,8 @@ class Objective:
         shapes = {path: x.shape for path, x in original.items()}
         if not self.fits(ours := paired(results_of(output), shapes), shapes):
             raise mismatch(floating(results_of(output)), floating(seen.outputs))
-        losses = [
-            measure.losses(ours, measure.reference(seen, False)).mean() for measure in self.measures
-        ]
-        return torch.stack(losses).sum()
+        losses = [measure.losses(ours, measure.reference(seen, False)) for measure in self.measures]
+        return torch.stack([x.mean() for x in losses]).sum()
 
     def noise(self, output: Any, inputs: Any) -> Tensor:
         """A number whose gradient has the curvature of `loss`, summed over the samples, as its

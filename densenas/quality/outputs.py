@@ -24,6 +24,10 @@ def floating(results: Outputs) -> Outputs:
     return {path: x for path, x in found.items() if x.ndim} or found
 
 
+def channel_axis(x: Tensor) -> int:
+    return 1 if x.ndim > 3 else -1
+
+
 def name_of(path: TreePath) -> str:
     return ".".join(map(str, path)) or "output"
 
@@ -44,11 +48,12 @@ def paired(ours: Outputs, shapes: Mapping[TreePath, torch.Size]) -> Outputs:
     return found
 
 
+def shapes_in(outputs: Outputs) -> dict[str, tuple[int, ...]]:
+    return {name_of(path): tuple(x.shape) for path, x in outputs.items()}
+
+
 def mismatch(ours: Outputs, theirs: Outputs) -> DenseNASError:
-    shapes = [
-        {name_of(path): tuple(x.shape) for path, x in side.items()} for side in (ours, theirs)
-    ]
-    return DenseNASError(f"The model gives {shapes[0]}, but its teacher {shapes[1]}.")
+    return DenseNASError(f"The model gives {shapes_in(ours)}, but its teacher {shapes_in(theirs)}.")
 
 
 def named_inputs(inputs: Any, parameters: Sequence[str]) -> dict[str, Tensor]:
@@ -56,9 +61,8 @@ def named_inputs(inputs: Any, parameters: Sequence[str]) -> dict[str, Tensor]:
     if isinstance(inputs, tuple) and not hasattr(inputs, "_fields"):
         names = [*parameters, *map(str, range(len(inputs)))][: len(inputs)]
         if isinstance(inputs, NamedInputs):
-            names = [
-                a if isinstance(a, str) else b for a, b in zip(inputs.names, names, strict=True)
-            ]
+            pairs = zip(inputs.names, names, strict=True)
+            names = [own if isinstance(own, str) else name for own, name in pairs]
         inputs = dict(zip(names, inputs, strict=True))
     return {
         next((key for key in reversed(path) if isinstance(key, str)), name_of(path)): x

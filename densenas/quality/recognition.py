@@ -1,12 +1,12 @@
 """Tells what kind each output of a model is, from its class, its names, shapes and values."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import DenseNASError, suggestion
+from densenas.errors import DenseNASError
 from densenas.graph.nested import TreePath
 from densenas.quality.classes import Classes
 from densenas.quality.detections import (
@@ -19,9 +19,9 @@ from densenas.quality.detections import (
 from densenas.quality.distributions import are_probabilities
 from densenas.quality.embeddings import Embeddings
 from densenas.quality.enlargements import Enlargements, is_enlargement, small_picture
-from densenas.quality.measure import Kind, Measure, Observation
+from densenas.quality.measure import Measure, Observation
 from densenas.quality.next_token import NextToken
-from densenas.quality.outputs import floating, name_of
+from densenas.quality.outputs import channel_axis, floating, name_of, shapes_in
 from densenas.quality.tagging import Tags
 from densenas.quality.values import Prototypes, Values
 
@@ -34,17 +34,8 @@ BY_PRODUCTS = ("hidden_states", "attentions", "encoder_last_hidden_state", "rout
 EMBEDDING_NAMES = ("embedding", "embeddings", "embeds", "pooler_output", "last_hidden_state")
 
 
-def checked_kind(name: str) -> str:
-    if name not in MEASURES:
-        raise DenseNASError(f"'{name}' is no kind of output. {suggestion(name, get_args(Kind))}")
-    return name
-
-
 def recognise(
-    seen: Sequence[Observation],
-    model: nn.Module | None,
-    named: str | None,
-    has_class_labels: bool = False,
+    seen: Sequence[Observation], model: nn.Module | None, named: str | None, has_class_labels: bool
 ) -> tuple[list[Measure[Any]], bool]:
     """A measure for each output that matters, the chief one first, and whether its kind is known.
 
@@ -72,7 +63,7 @@ def recognise(
     if named is not None and named not in kinds.values():
         fitting = [path for path in paths if _can_be(named, path, seen[0])]
         if not fitting:
-            shapes = {name_of(path): tuple(x.shape) for path, x in floats.items()}
+            shapes = shapes_in(floats)
             raise DenseNASError(f"No output of the model can be {named}: it gives {shapes}.")
         kinds[fitting[0]] = named
     paths.sort(key=lambda path: (kinds[path] != named if named else False, kinds[path] is None))
@@ -91,10 +82,10 @@ def _results(paths: list[TreePath]) -> list[TreePath]:
 
 def _repeats(x: Tensor, others: list[Tensor]) -> bool:
     """Whether `x` is the logits of another output."""
-    alike = [other for other in others if other is not x and other.shape == x.shape and x.ndim == 2]
-    return any(
-        torch.allclose(x.softmax(1), other.to(x), atol=1e-4) for other in alike if len(x.T) > 1
-    )
+    if x.ndim != 2 or x.shape[1] < 2:
+        return False
+    alike = [other for other in others if other is not x and other.shape == x.shape]
+    return any(torch.allclose(x.softmax(1), other.to(x), atol=1e-4) for other in alike)
 
 
 def _kind(path: TreePath, seen: Sequence[Observation], modules: list[Any]) -> str | None:
@@ -103,7 +94,7 @@ def _kind(path: TreePath, seen: Sequence[Observation], modules: list[Any]) -> st
         return None
     if is_enlargement(seen[0], path):
         return "upscaling"
-    width = x.shape[1 if x.ndim > 3 else -1]
+    width = x.shape[channel_axis(x)]
     if name.endswith(EMBEDDING_NAMES) and width > 1:
         return "embeddings"
     if name.endswith(("start_logits", "end_logits")):
@@ -127,16 +118,12 @@ def _kind_by_model(x: Tensor, width: int, modules: list[Any]) -> str | None:
         is_last = not layers or any(part is layers[-1] for part in module.modules())
         if hasattr(module, "can_generate"):  # transformers
             title, config = type(module).__name__, module.config
-            is_plain = getattr(config, "problem_type", None) in (
-                None,
-                "single_label_classification",
-            )
             if title.endswith(("Classification", "Segmentation")) and width == config.num_labels:
-                return labelled if is_plain else "values"
+                problem = getattr(config, "problem_type", None)
+                return labelled if problem in (None, "single_label_classification") else "values"
             if width == getattr(config.get_text_config(), "vocab_size", None):
-                return (
-                    "next-token" if module.can_generate() and "Masked" not in title else "classes"
-                )
+                is_causal = module.can_generate() and "Masked" not in title
+                return "next-token" if is_causal else "classes"
             if title.endswith("Model") and is_last and width == getattr(config, "hidden_size", 0):
                 return "embeddings"
         elif getattr(module, "num_classes", None) == width:
@@ -146,33 +133,25 @@ def _kind_by_model(x: Tensor, width: int, modules: list[Any]) -> str | None:
         elif type(module).__module__.startswith("torchvision.models") and is_last:
             head = layers[-1].weight.shape[0] if layers else 0
             if head == width and (x.ndim > 2 or isinstance(layers[-1], nn.Linear)):
-                return (
-                    labelled if x.ndim == 2 or "segmentation" in type(module).__module__ else None
-                )
+                is_segmenter = "segmentation" in type(module).__module__
+                return labelled if x.ndim == 2 or is_segmenter else None
     vocabularies = {part.num_embeddings for part in modules if isinstance(part, nn.Embedding)}
-    return (
-        "next-token" if x.ndim == 3 and width in vocabularies and _ends_in(layers, width) else None
-    )
-
-
-def _ends_in(layers: Sequence[nn.Module], width: int) -> bool:
-    return bool(layers) and getattr(layers[-1], "out_features", None) == width
+    has_head = bool(layers) and getattr(layers[-1], "out_features", None) == width
+    return "next-token" if x.ndim == 3 and width in vocabularies and has_head else None
 
 
 def _is_softmax(x: Tensor) -> bool:
     """Or its logarithm."""
-    axis = 1 if x.ndim > 3 else -1
-    return any(are_probabilities(shares, axis) for shares in (x.float(), x.float().exp()))
+    return any(map(are_probabilities, (x.float(), x.float().exp())))
 
 
 def _can_be(kind: str, path: TreePath, seen: Observation) -> bool:
     if kind == "upscaling":
         return small_picture(seen, path) is not None
     x = seen.outputs[path]
-    least = {"classes": 1, "tags": 3}.get(kind, 2)
-    return (
-        kind != "detections" and x.ndim >= least and (least != 2 or x.shape[-1] * (x.ndim < 4) != 1)
-    )
+    if kind in ("classes", "tags"):
+        return x.ndim >= (1 if kind == "classes" else 3)
+    return kind != "detections" and x.ndim >= 2 and (x.ndim > 3 or x.shape[-1] != 1)
 
 
 def _detections(
@@ -199,9 +178,7 @@ def _detections(
 def _is_listed(path: TreePath, seen: Sequence[Observation], is_named: bool) -> bool:
     """Rows of corners, a score and a whole number."""
     given = [batch.outputs[path] for batch in seen if path in batch.outputs]
-    if any(
-        x.ndim not in (2, 3) or x.shape[-1] != given[0].shape[-1] or x.shape[-1] < 6 for x in given
-    ):
+    if not all(x.ndim in (2, 3) and x.shape[-1] == given[0].shape[-1] >= 6 for x in given):
         return False
     rows = torch.cat([x.flatten(0, -2)[:, :6] for x in given]).float()
     is_valid = (rows[:, 4] >= 0) & (rows[:, 4] <= 1) & (rows[:, 5] == rows[:, 5].round().abs())

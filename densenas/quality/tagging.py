@@ -13,7 +13,7 @@ from torch import Tensor
 from densenas.graph.nested import TreePath
 from densenas.quality.classes import Classes
 from densenas.quality.distributions import Distribution
-from densenas.quality.measure import Observation, in_points
+from densenas.quality.measure import Observation
 from densenas.quality.outputs import Outputs
 
 RAREST = 0.002
@@ -22,16 +22,16 @@ RAREST = 0.002
 
 class Tags(Classes):
     name = "tags"
+    score, agreement_clause = "mean F1 (for pixels, IoU)", ", and {:.1%} of the tags are the same"
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
         self.is_spatial = self.axis == 1
         self.width = max(2, seen[0].outputs[path].shape[self.axis])
         kept = [self.distribution(batch, compact=True) for batch in seen]
-        answers = torch.cat(
-            [self._classes(x, x.logits.argmax(2, True))[x.weights > 0] for x in kept]
-        )
-        shares = answers.flatten().bincount(minlength=self.width) / len(answers)
+        best = [self._classes(x, x.logits.argmax(2, True))[x.weights > 0] for x in kept]
+        answers = torch.cat(best).flatten()
+        shares = answers.bincount(minlength=self.width) / len(answers)
         self.importance = 1 / (shares + RAREST)
         self.importance /= self.importance @ shares
 
@@ -52,12 +52,8 @@ class Tags(Classes):
             claims = torch.zeros_like(chances).scatter_(3, choice, 1)
             counts += [claims, claims * chances]
         classes = self._classes(reference, rivals).flatten(1)
-        totals = [
-            same.new_zeros(len(same), self.width).scatter_add_(
-                1, classes, (count.mean(0) * weights[..., None]).flatten(1)
-            )
-            for count in counts
-        ]
+        means = [(count.mean(0) * weights[..., None]).flatten(1) for count in counts]
+        totals = [same.new_zeros(len(same), self.width).scatter_add_(1, classes, x) for x in means]
         return torch.cat([same[:, None], *totals], dim=1)
 
     def unseen(self, statistics: Tensor) -> float:
@@ -79,8 +75,3 @@ class Tags(Classes):
         if reference.classes is None:
             return indices
         return reference.classes.long().gather(2, indices.clamp_max(reference.classes.shape[2] - 1))
-
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
-        lost = in_points(drop, low, high, "mean F1 (for pixels, IoU)")
-        return f"{lost}, and {agreement or 0:.1%} of the tags are the same"

@@ -23,11 +23,8 @@ class Values(Measure[tuple[Positions, Tensor]]):
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)
         self.axis = _channel_axis(path, seen)
-        rows = [x[positions.weights > 0] for positions, x in map(self._compact, seen)]
-        self.spreads = _spreads(rows)
-
-    def _compact(self, original: Observation) -> tuple[Positions, Tensor]:
-        return self.reference(original, compact=True)
+        kept = (self.reference(batch, compact=True) for batch in seen)
+        self.spreads = _spreads([x[positions.weights > 0] for positions, x in kept])
 
     def reference(self, original: Observation, compact: bool) -> tuple[Positions, Tensor]:
         x = original.outputs[self.path]
@@ -55,8 +52,8 @@ class Values(Measure[tuple[Positions, Tensor]]):
         column = f"its worst column, {int(means.argmax())}" * (len(means) > 1)
         return " of ".join(filter(None, [column, super().worst(means, is_one_of_several)]))
 
-    @staticmethod
-    def describe(drop: float, low: float, high: float, agreement: float | None) -> str:
+    @classmethod
+    def describe(cls, drop: float, low: float, high: float) -> str:
         return f"its error is {drop:.1%} ({low:.1%} to {high:.1%}) of the original's spread"
 
 
