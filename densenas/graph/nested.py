@@ -47,9 +47,19 @@ def floating_tensors(value: Any) -> dict[TreePath, Tensor]:
     return {path: leaf for path, leaf in tensors(value).items() if leaf.is_floating_point()}
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(
+    function: Callable[[Tensor], Any], value: Any, around: frozenset[int] = frozenset()
+) -> Any:
     """A copy of `value`, of the same types, with `function` applied to each tensor."""
-    return _mapped(function, value, frozenset())
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if id(leaf) in around or not members(leaf) or not tensors(leaf):
+            return leaf
+        return with_members(leaf, map_tensors(function, members(leaf), around | {id(leaf)}))
+
+    return tree_map(visit, value)
 
 
 def members(value: Any) -> dict[Any, Any]:
@@ -85,14 +95,3 @@ def _has_no_keys(value: Any) -> bool:
     """A library may register its class with pytree without names for its items."""
     node = _pytree.SUPPORTED_NODES.get(type(value))
     return node is not None and node.flatten_with_keys_fn is None
-
-
-def _mapped(function: Callable[[Tensor], Any], value: Any, around: frozenset[int]) -> Any:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return function(leaf)
-        if id(leaf) in around or not members(leaf) or not tensors(leaf):
-            return leaf
-        return with_members(leaf, _mapped(function, members(leaf), around | {id(leaf)}))
-
-    return tree_map(visit, value)

@@ -18,15 +18,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from densenas.graph import nested
 from densenas.graph.attributes import Attribute, watched_attributes
-from densenas.graph.nested import (
-    TreePath,
-    map_tensors,
-    members,
-    tensors,
-    tree_leaves,
-    tree_map_only,
-)
+from densenas.graph.nested import TreePath, map_tensors, members, tensors, tree_leaves
 from densenas.graph.running import call, dry_run
 
 Hook = Callable[[str, nn.Module, Any], None]
@@ -321,7 +315,7 @@ class _Recorder(FunctionMode):
                 self._output(op, other)
 
     def _op(self, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Op:
-        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+        args, kwargs = nested.tree_map_only(Tensor, self.value, (args, kwargs))
         op = Op(name, func, args, kwargs, place, self._stack[-1][0], "forward", -1)
         leaves = tree_leaves((args, kwargs))
         op.inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
