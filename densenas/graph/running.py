@@ -165,6 +165,13 @@ def devices_of(model: nn.Module) -> set[torch.device]:
     return {tensor.device for tensor in chain(model.parameters(), model.buffers())}
 
 
+def gpus_in_use() -> list[torch.device]:
+    """Those to seed for code that may draw anywhere. To seed an unused card would start it."""
+    if torch.cuda.is_initialized():
+        return [torch.device("cuda", torch.cuda.current_device())]
+    return [torch.device("mps")] * torch.mps.device_count()
+
+
 def quiet_trial() -> AbstractContextManager[object]:
     """Around a call that may well fail: a graph module prints its traceback before it raises."""
     return redirect_stderr(io.StringIO())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from densenas.errors import DenseNASError, suggestion
 from densenas.graph.nested import TreePath, map_tensors
-from densenas.graph.running import seeded
+from densenas.graph.running import gpus_in_use, seeded
 from densenas.graph.tape import results_of
 from densenas.quality.fidelity import Fidelity
 from densenas.quality.measure import Measure, Observation, spread_out
@@ -149,8 +149,7 @@ class Judge:
 
 def _results(network: Runner, batch: Any) -> Outputs:
     """A model that samples draws the same numbers each time."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with seeded(0, *(torch.device("cuda", index) for index in gpus)):
+    with seeded(0, *gpus_in_use()):
         return results_of(network(batch))
 
 

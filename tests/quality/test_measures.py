@@ -123,6 +123,20 @@ def test_a_second_output_is_not_lost_behind_the_first():
     assert "'size'" in str(found)
 
 
+def test_a_model_that_samples_on_apples_gpu_is_judged_on_the_same_draws(monkeypatch):
+    gpu = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.mps, "manual_seed", gpu.manual_seed)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda _: gpu.get_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: gpu.set_state(state))
+
+    def sampled(_):
+        return torch.randn(16, 3, generator=gpu)
+
+    assert Judge(sampled, [0])(sampled).drop == 0
+
+
 @pytest.mark.parametrize("spoil", [lambda x: x[:, :2], lambda x: x * torch.nan, lambda x: x / 0])
 def test_a_broken_candidate_is_ruined(spoil):
     x = torch.randn(16, 4)
