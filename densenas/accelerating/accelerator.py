@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 import torch
@@ -20,15 +21,17 @@ from densenas.deploy.quantising.quantiser import FULL_LEVELS, SAFE_LEVELS, Quant
 from densenas.deploy.rewrites.editing import graph_bytes, shape
 from densenas.deploy.rewrites.weighted_nodes import weighted_nodes
 from densenas.deploy.runtimes import ONNX_RUNTIMES
+from densenas.deploy.runtimes.base import Target
 from densenas.deploy.runtimes.int8 import in_int8
 from densenas.graph.nested import tensors
+from densenas.graph.paths import Paths, path_matcher
 from densenas.shrinking.apply.original import working_copy
-from densenas.shrinking.calibration.drawing import DataRow
+from densenas.shrinking.calibration.drawing import DataRow, JoinedOnDemand
 from densenas.shrinking.calibration.memory import release_free_memory, require_memory
 from densenas.shrinking.calibration.samples import CalibrationSet, Data
 from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import EstimatedLatency
-from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.pipeline import Shrinker, checked_model
 from densenas.shrinking.result import Derivation
 from densenas.shrinking.search.floor import HELD_OUT, Assessment, QualityFloor, search_cuts
 from densenas.tasks.base import BaseTask, batch_size
@@ -62,8 +65,11 @@ class Accelerator:
         options: AccelerationOptions,
         callbacks: Sequence[Callback] = (),
         on_best: Callable[[bytes], None] = lambda graph: None,
+        protect: Paths = (),
     ) -> None:
         """Without an `example`, it is the task's or else the first sample."""
+        model = checked_model(model)
+        path_matcher(model, protect, empty=False)  # A wrong name is refused before any work.
         self._model, self._data, self._options = model, data, options
         self._callbacks, self._on_best = callbacks, on_best
         require_memory(model, torch.device("cpu"))
@@ -72,10 +78,9 @@ class Accelerator:
         self._samples.held_out = HELD_OUT
         if example is None:
             example = data.example() if isinstance(data, BaseTask) else self._samples.few(1)
-        self._example = filled(example)
-        self._timed = sized(self._example, options.input_size)
-        runtime = ONNX_RUNTIMES[options.runtime]
-        self.bench = Bench(original, self._example, self._timed, runtime, options.threads)
+        example, runtime = filled(example), ONNX_RUNTIMES[options.runtime]
+        inputs = sized(example, options.input_size)
+        self.bench = Bench(original, example, inputs, runtime, options.threads)
         fitting, choosing, confirming = self._samples.three_parts()
         batches = self._batches(fitting[: CALIBRATION_RUNS * MOST_IN_A_BATCH], CALIBRATION_VALUES)
         self._feeds = list(map(self.bench.feed, batches[:CALIBRATION_RUNS]))
@@ -153,10 +158,11 @@ class Accelerator:
         shrinker = Shrinker(
             self._model, self._data, self._options.seed, device, self._callbacks, keep_class=True
         )
-        shrinker.samples, shrinker.example = self._samples, self._example
+        shrinker.samples, shrinker.example = self._samples, bench.example
         runtime = in_int8(bench.runtime, recipe) if recipe else bench.runtime
-        target, seconds = replace(bench.target, runtime=runtime), bench.seconds / unpruned.speed_up
-        meter = EstimatedLatency(shrinker.original(rule), target, self._timed, seconds)
+        target = Target(runtime, torch.device("cpu"), threads=self._options.threads)
+        seconds = bench.seconds / unpruned.speed_up
+        meter = EstimatedLatency(shrinker.original(rule), target, bench.inputs, seconds)
         planner = shrinker.planner(rule, meter)
 
         def attempt(share: float) -> float:
@@ -221,18 +227,24 @@ class Accelerator:
 
     def _batches(self, rows: list[DataRow], most_values: int) -> Sequence[Any]:
         """Those that the file takes, as large as `most_values` allows."""
-        graph = self.bench.model.graph
+        graph, example = self.bench.model.graph, self.bench.example
         values = sum(math.prod(shape(node.outputs[0])) for node in graph) or 1
-        size = rows[0].inputs if rows else self._example
-        scale = _values(size) / _values(self._example)
+        scale = _numel(rows[0].inputs if rows else example) / _numel(example)
         most = min(max(int(most_values / (values * scale)), 1), MOST_IN_A_BATCH)
-        for count in (most, batch_size(self._example)):  # The file may have fixed its batch.
-            batches = self._samples.on_demand(rows, count)
-            if all(map(self.bench.takes, batches)):
+        for count in (most, batch_size(example)):  # The file may have fixed its batch.
+            batches = cast(JoinedOnDemand, self._samples.on_demand(rows, count))
+            if len(taken := self._taken(batches)) == len(batches):
                 return batches
-        if fitting := list(filter(self.bench.takes, batches)):
-            return fitting
-        raise self.bench.misfit("the data")
+        if not taken:
+            raise self.bench.misfit("the data")
+        return taken
+
+    def _taken(self, batches: JoinedOnDemand) -> JoinedOnDemand:
+        """Those that the file takes. Only one batch of each shape is joined to find out."""
+        shapes = [(rows[0].form, len(rows)) for rows in batches.groups]
+        places = {each: at for at, each in enumerate(shapes)}
+        takes = {each: self.bench.takes(batches[at]) for each, at in places.items()}
+        return JoinedOnDemand(list(compress(batches.groups, map(takes.get, shapes))))
 
     def _report(self, stage: str, step: int, steps: int) -> None:
         release_free_memory()
@@ -240,5 +252,5 @@ class Accelerator:
             callback(Progress(stage, step, steps))
 
 
-def _values(inputs: Any) -> int:
+def _numel(inputs: Any) -> int:
     return sum(x.numel() for x in tensors(inputs).values()) or 1

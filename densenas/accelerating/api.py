@@ -17,10 +17,9 @@ from densenas.accelerating.result import Acceleration
 from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx
 from densenas.deploy.serialised import write_graph
 from densenas.errors import DenseNASError, first_line
-from densenas.graph.paths import path_matcher
 from densenas.shrinking.calibration.samples import Data
 from densenas.shrinking.config import Rule
-from densenas.shrinking.pipeline import checked_model, repeatable
+from densenas.shrinking.pipeline import repeatable
 from densenas.training.devices import pick_device
 from densenas.training.progress import Callback, Progress
 from densenas.viz.canvas import picture_format
@@ -87,7 +86,6 @@ def accelerate(
         seed=seed,
     )
     rule, device = rule.but(samples=samples, outputs=outputs), pick_device(device)
-    path_matcher(model := checked_model(model), rule.protect, empty=False)
     if chart is not None:
         picture_format(Path(chart), ("svg", "png", "pdf"))
     deadline = time.monotonic() + (time_limit or math.inf)
@@ -99,9 +97,9 @@ def accelerate(
     require_onnx()
     from densenas.accelerating.accelerator import Accelerator
 
-    write = partial(write_graph, path=Path(out))
+    write, callbacks = partial(write_graph, path=Path(out)), [*callbacks, watch_the_clock]
     with repeatable(seed, device):
-        search = Accelerator(model, data, None, options, [*callbacks, watch_the_clock], write)
+        search = Accelerator(model, data, None, options, callbacks, write, rule.protect)
         try:
             search.quantise()
             try:

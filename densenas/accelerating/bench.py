@@ -1,8 +1,7 @@
 """Runs and times any ONNX graph that has one model's inputs and outputs."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import numpy as np
@@ -27,30 +26,31 @@ ROUNDS, SECONDS = 3, 0.8
 
 class Bench:
     def __init__(
-        self, model: nn.Module, example: Any, timed: Any, runtime: OnnxRuntime, threads: int
+        self, model: nn.Module, example: Any, inputs: Any, runtime: OnnxRuntime, threads: int
     ) -> None:
-        """Takes over `model`. Models are exported at `example`, and timed at `timed`."""
-        self.runtime, self._example = runtime, example
-        self.target = Target(runtime, torch.device("cpu"), threads=threads)
+        """Takes over `model`. Models are exported at `example`, and timed at `inputs`."""
+        self.example, self.inputs, self.runtime, self._threads = example, inputs, runtime, threads
         self._flat = flat = FlatModel(model, placed_like(model, example))
         self.graph = onnx_graph(flat, free_batch=True)
         """The model in float32, as PyTorch exports it."""
         if weights_folder(self.graph):
             raise DenseNASError("This takes models of up to 2 GB in float32. Export it as it is.")
-        self._feed, self._timed = self.feed(example), self.feed(timed)
-        self.model = simplified(self.graph, self._feed)
-        """The same, rewritten to do less work."""
         self._shapes = {str(x.name): x.shape or () for x in self.model.graph.inputs}
         with torch.no_grad():
             self._output = flat.structured(*map(Tensor.clone, flat.inputs.values()))
-        if not self.takes(timed):
+        if not self.takes(inputs):
             raise self.misfit("input_size")
         run = self._runner(self.graph)
         self.seconds = side_by_side(run, run, ROUNDS, SECONDS).dense_seconds
 
+    @cached_property
+    def model(self) -> ir.Model:
+        """`graph`, rewritten to do less work. If it is deleted, it is made again on demand."""
+        return simplified(self.graph, self.feed(self.example))
+
     def exported(self, pruned: nn.Module) -> ir.Model:
-        graph = onnx_graph(flattened(pruned, self._example), free_batch=True, like=self.graph)
-        return simplified(graph, self._feed)
+        graph = onnx_graph(flattened(pruned, self.example), free_batch=True, like=self.graph)
+        return simplified(graph, self.feed(self.example))
 
     def feed(self, inputs: Any) -> Feed:
         flat = self._flat
@@ -95,14 +95,14 @@ class Bench:
 
     def is_slower_on_all_cores(self, graph: bytes) -> bool:
         """Than float32, on the threads that a runtime takes unless it is told otherwise."""
-        if (threads := torch.get_num_threads()) <= self.target.threads:
+        if (threads := torch.get_num_threads()) <= self._threads:
             return False
         runs = self._runner(graph, threads), self._runner(self.graph, threads)
         return side_by_side(*runs, ROUNDS, SECONDS).speed_up < 1
 
     def _runner(self, graph: bytes, threads: int | None = None) -> Callable[[], object]:
-        target = replace(self.target, threads=threads or self.target.threads)
-        return self.runtime.compiled(graph, self._timed, target)
+        target = Target(self.runtime, torch.device("cpu"), threads=threads or self._threads)
+        return self.runtime.compiled(graph, self.feed(self.inputs), target)
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> Feed:
         named = self._flat.named_inputs(args, kwargs)

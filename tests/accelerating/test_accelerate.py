@@ -80,6 +80,12 @@ def test_it_says_when_int8_alone_wins(classifier, tmp_path):
     assert "int8 alone wins" in str(fast)
 
 
+def test_a_wrong_name_to_protect_is_refused_before_any_file(classifier, tmp_path):
+    with pytest.raises(densenas.DenseNASError, match="no module 'head'"):
+        densenas.accelerate(classifier, blobs(8)[0], tmp_path / "a.onnx", protect="head")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_too_few_samples_change_nothing(classifier, tmp_path, count):
     data, options = blobs(count)[0], {"max_drop": 0.01, "outputs": "classes"}

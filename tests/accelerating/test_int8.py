@@ -209,6 +209,36 @@ def test_mistakes_are_refused_and_write_nothing(tmp_path, options, problem):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda: "model.pt", "Give an nn.Module"),
+        (lambda: nn.LazyLinear(2), "lazy module"),
+        (lambda: torch.jit.script(nn.Linear(2, 2)), "TorchScript"),
+    ],
+)
+def test_a_model_that_cannot_be_copied_and_followed_is_refused(tmp_path, make, problem):
+    with pytest.raises(densenas.DenseNASError, match=problem):
+        densenas.export(make(), torch.rand(1, 2), tmp_path / "a.onnx", int8=torch.rand(8, 2))
+
+
+class OneAtATime(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if len(x) < 40 else -super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:This model runs other code")
+def test_samples_of_a_size_that_the_file_does_not_take_are_left_out(tmp_path):
+    model, file = OneAtATime(64, 64), tmp_path / "a.onnx"
+    fits, longer = torch.randn(32, 5, 64), torch.randn(32, 7, 64)
+    found = densenas.export(model, fits[:1], file, int8=[fits, longer], max_drop=0.5)
+    assert onnxruntime.InferenceSession(file).get_inputs()[0].shape == [1, 5, 64]
+    assert found.precision == "int8"
+    with pytest.raises(densenas.DenseNASError, match="which the data does not fit"):
+        densenas.export(model, fits[:1], file, int8=longer)
+
+
 class TwoSizes(nn.Module):
     def __init__(self):
         super().__init__()
