@@ -1,5 +1,6 @@
 """The candidates for one model: float32, int8 alone, and pruned ones. It keeps the best."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,14 +16,16 @@ from densenas.accelerating.bench import Bench
 from densenas.accelerating.mixed_precision import PrecisionSearch
 from densenas.accelerating.options import AccelerationOptions
 from densenas.accelerating.result import Acceleration, Candidate
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.inference import filled
 from densenas.deploy.latency import CLEARLY, sized
 from densenas.deploy.quantising.quantiser import FULL_LEVELS, SAFE_LEVELS, Quantiser, Recipe
 from densenas.deploy.rewrites.editing import graph_bytes, shape
+from densenas.deploy.rewrites.structure import simplified
 from densenas.deploy.rewrites.weighted_nodes import weighted_nodes
 from densenas.deploy.runtimes import ONNX_RUNTIMES
 from densenas.deploy.runtimes.base import Target
-from densenas.deploy.runtimes.int8 import in_int8
+from densenas.deploy.runtimes.onnx import OnnxRuntime
 from densenas.graph.nested import tensors
 from densenas.graph.paths import Paths, path_matcher
 from densenas.shrinking.apply.original import working_copy
@@ -159,7 +162,7 @@ class Accelerator:
             self._model, self._data, self._options.seed, device, self._callbacks, keep_class=True
         )
         shrinker.samples, shrinker.example = self._samples, bench.example
-        runtime = in_int8(bench.runtime, recipe) if recipe else bench.runtime
+        runtime = _in_int8(bench.runtime, recipe) if recipe else bench.runtime
         target = Target(runtime, torch.device("cpu"), threads=self._options.threads)
         seconds = bench.seconds / unpruned.speed_up
         meter = EstimatedLatency(shrinker.original(rule), target, bench.inputs, seconds)
@@ -250,6 +253,19 @@ class Accelerator:
         release_free_memory()
         for callback in self._callbacks:
             callback(Progress(stage, step, steps))
+
+
+def _in_int8(runtime: OnnxRuntime, recipe: Recipe) -> OnnxRuntime:
+    """A runtime in 8 bits, for the prices of a network that will be quantised."""
+
+    def prepared(graph: bytes, feed: Feed) -> bytes:
+        quantiser = Quantiser(simplified(graph, feed), [feed], SAFE_LEVELS, time_only=True)
+        return quantiser.written(recipe)
+
+    twin = copy.copy(runtime)
+    twin.name += f"-int8{'-dynamic' * recipe.dynamic}{'-cells' * recipe.space_to_depth}"
+    twin.prepared = prepared  # type: ignore[method-assign]
+    return twin
 
 
 def _numel(inputs: Any) -> int:

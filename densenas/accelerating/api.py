@@ -14,6 +14,7 @@ from torch import nn
 
 from densenas.accelerating.options import AccelerationOptions
 from densenas.accelerating.result import Acceleration
+from densenas.deploy.flat_model import as_feed
 from densenas.deploy.onnx_graph import flattened, onnx_graph, require_onnx
 from densenas.deploy.serialised import write_graph
 from densenas.errors import DenseNASError, first_line
@@ -182,6 +183,4 @@ def _float_graph(model: nn.Module, example: Any, half: bool, free_batch: bool) -
 
     flat = flattened(model, example)
     graph = onnx_graph(flat, free_batch)
-    if half:
-        return in_half_precision(graph, flat)
-    return with_less_work(graph, {name: x.contiguous().numpy() for name, x in flat.inputs.items()})
+    return in_half_precision(graph, flat) if half else with_less_work(graph, as_feed(flat.inputs))

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from densenas.deploy.flat_model import FlatModel
+from densenas.deploy.flat_model import Feed, FlatModel, as_feed
 from densenas.deploy.latency import side_by_side
 from densenas.deploy.onnx_graph import flattened, onnx_graph
 from densenas.deploy.rewrites.structure import simplified
 from densenas.deploy.runtimes.base import Target
-from densenas.deploy.runtimes.onnx import Feed, OnnxRuntime
+from densenas.deploy.runtimes.onnx import OnnxRuntime
 from densenas.deploy.serialised import weights_folder
 from densenas.errors import DenseNASError
 from densenas.graph.nested import map_tensors, tensors
@@ -54,7 +53,7 @@ class Bench:
 
     def feed(self, inputs: Any) -> Feed:
         flat = self._flat
-        return self._named(*arguments(flat.model, placed_like(flat, inputs)))
+        return self._feed_of_call(*arguments(flat.model, placed_like(flat, inputs)))
 
     def takes(self, inputs: Any) -> bool:
         """Whether the sizes that the graph fixes are those of `inputs`."""
@@ -77,7 +76,7 @@ class Bench:
 
         @wraps(self._flat.model.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if not self._fits(feed := self._named(args, kwargs)):
+            if not self._fits(feed := self._feed_of_call(args, kwargs)):
                 raise self.misfit("the validation data")
             outputs = map(torch.from_numpy, run(feed))
             made = dict(zip(map(id, tensors(self._output).values()), outputs, strict=True))
@@ -104,8 +103,8 @@ class Bench:
         target = Target(self.runtime, torch.device("cpu"), threads=threads or self._threads)
         return self.runtime.compiled(graph, self.feed(self.inputs), target)
 
-    def _named(self, args: Any, kwargs: dict[str, Any]) -> Feed:
+    def _feed_of_call(self, args: Any, kwargs: dict[str, Any]) -> Feed:
         named = self._flat.named_inputs(args, kwargs)
         if missing := [name for name in self._flat.inputs if name not in named]:
             raise DenseNASError(f"The data gives the model no {missing[0]}, as the example does.")
-        return {name: np.asarray(x.numpy(force=True), order="C") for name, x in named.items()}
+        return as_feed(named)

@@ -54,11 +54,11 @@ class PrecisionSearch:
 
     def within(self, bound: float) -> Recipe | None:
         """The fastest recipe found that is estimated to lose at most `bound`."""
-        if self._will_do(self.fastest, bound):
+        if self._suffices(self.fastest, bound):
             return self.fastest
         # Single nodes in float cost conversions. A whole start in float costs only one.
-        start = [[name] for name in self.quantiser.layers]
-        found = [r for order in (self._by_harm, start) if (r := self._shortest(order, bound))]
+        orders = self._by_sensitivity, [[name] for name in self.quantiser.layers]
+        found = [recipe for order in orders if (recipe := self._fewest_in_float(order, bound))]
         return max(
             found, key=lambda r: self._bench.speed_up(self.quantiser.written(r)), default=None
         )
@@ -69,7 +69,7 @@ class PrecisionSearch:
         Later recipes must have that share of its loss. To aim at a smaller bound would overshoot,
         since part of an interval does not shrink with the loss.
         """
-        self._most_loss = 0.9 * allowed * self._steady_loss(recipe)
+        self._most_loss = 0.9 * allowed * self._fidelity_loss(recipe)
 
     def _changes(self) -> Iterator[dict[str, Any]]:
         layers, nodes = self.quantiser.layers, self.quantiser.nodes
@@ -77,20 +77,18 @@ class PrecisionSearch:
         # A lone head stays dynamic: it has one row a sample, too few to tell a fixed range by.
         if len(layers) - len(convolutions) > 1 or not convolutions:
             yield {"dynamic": False}
-        if any(
-            nodes[name].op_type in ACTIVATING for name in self.quantiser.integer_nodes(Recipe())
-        ):
+        if ACTIVATING & {nodes[name].op_type for name in self.quantiser.integer_nodes(Recipe())}:
             yield {"float_activations": True}
         if any(is_stem(layers[name]) for name in convolutions):
             yield {"space_to_depth": True}
         # The first layers have few channels, which suits integer kernels least.
-        for count in (1, 2)[: len(convolutions) - 1 if convolutions else 0]:
+        for count in range(1, min(3, len(convolutions))):
             yield {"float_nodes": convolutions[:count]}
         # The last ones would round what is converted to float at once.
         if 0 < len(last := self.quantiser.last_convolutions()) < len(convolutions):
             yield {"float_nodes": last}
 
-    def _shortest(self, order: list[list[str]], bound: float) -> Recipe | None:
+    def _fewest_in_float(self, order: list[list[str]], bound: float) -> Recipe | None:
         """With as few of `order` in float as will do."""
 
         def recipe(count: int) -> Recipe:
@@ -98,18 +96,19 @@ class PrecisionSearch:
             return replace(self.fastest, float_nodes=kept)
 
         counts = range(len(order))
-        count = bisect.bisect(counts, False, 1, key=lambda n: self._will_do(recipe(n), bound))
+        count = bisect.bisect(counts, False, 1, key=lambda n: self._suffices(recipe(n), bound))
         return recipe(count) if count < len(order) else None
 
-    def _will_do(self, recipe: Recipe, bound: float) -> bool:
-        return self.estimate(recipe).bound <= bound and self._steady_loss(recipe) < self._most_loss
+    def _suffices(self, recipe: Recipe, bound: float) -> bool:
+        is_within = self.estimate(recipe).bound <= bound
+        return is_within and self._fidelity_loss(recipe) < self._most_loss
 
-    def _steady_loss(self, recipe: Recipe) -> float:
+    def _fidelity_loss(self, recipe: Recipe) -> float:
         fidelity = self.estimate(recipe).fidelity
         return fidelity.loss if fidelity else 0.0
 
     @cached_property
-    def _by_harm(self) -> list[list[str]]:
+    def _by_sensitivity(self) -> list[list[str]]:
         """Runs of nodes, by the loss that they cause alone over the time that they save.
 
         The run that loses most is halved again and again, so few trials find the few that matter.

@@ -101,6 +101,5 @@ class Acceleration:
         Console(file=(text := io.StringIO()), width=200, color_system=None).print(table)
         speed = f"{self.speed_up:.2f} times as fast as float32 on {counted(self.threads, 'thread')}"
         wrote = f"Wrote {self.path}: {self.best.name}, {speed}."
-        return "\n".join(
-            map(str, filter(None, [text.getvalue(), wrote, self.fidelity, *self.notes]))
-        )
+        parts = text.getvalue(), wrote, self.fidelity, *self.notes
+        return "\n".join(str(part) for part in parts if part)

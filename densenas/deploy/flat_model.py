@@ -2,15 +2,20 @@
 
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional
 
 from densenas.graph.nested import TreePath, map_tensors, members, tensors, with_members
-from densenas.graph.running import arguments
+from densenas.graph.running import arguments, quiet_trial
+
+Feed = dict[str, np.ndarray]
+"""The inputs of one run, by name."""
 
 _TRANSPOSED = {
     nn.ConvTranspose1d.forward: functional.conv_transpose1d,
@@ -53,9 +58,20 @@ class FlatModel(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensors(self.structured(*inputs)).values())
 
-    def output_names(self, output: Any) -> list[str]:
-        names = _named(tensors(output), "output")
+    def attempt(self, inputs: Iterable[Tensor]) -> tuple[Tensor, ...] | None:
+        """The outputs, or None if the model refuses these sizes, which it may do in any way."""
+        with suppress(Exception), quiet_trial():
+            return self(*map(Tensor.clone, inputs))
+        return None
+
+    def output_names(self, inputs: Iterable[Tensor]) -> list[str]:
+        """By running it."""
+        names = _named(tensors(self.structured(*map(Tensor.clone, inputs))), "output")
         return [f"output_{name}" if name in self.inputs else name for name in names]
+
+
+def as_feed(inputs: dict[str, Tensor]) -> Feed:
+    return {name: x.contiguous().numpy(force=True) for name, x in inputs.items()}
 
 
 def _is_cache(value: Any) -> bool:

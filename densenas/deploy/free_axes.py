@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from densenas.graph.running import quiet_trial, resized
+from densenas.deploy.flat_model import FlatModel
+from densenas.graph.running import resized
 
 Axis = tuple[int, int]
 """The number of an input, and one of its axes."""
 Sizes = dict[Axis, int]
 
 
-def other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> Sizes:
+def other_sizes(model: FlatModel, inputs: Sequence[Tensor], batch: bool) -> Sizes:
     """Another size for each axis of `inputs` where `model` takes one. `batch` tries that too."""
     by_place: dict[tuple[int, int], list[Axis]] = defaultdict(list)
     by_size: dict[int, list[Axis]] = defaultdict(list)
@@ -32,7 +33,8 @@ def other_sizes(model: nn.Module, inputs: Sequence[Tensor], batch: bool) -> Size
         # An odd size shows the most, but some models take only multiples.
         others = [37 + 2 * count, 64 + 32 * count, 64] if size > 64 else [size + 3 + 2 * count]
         for other in (other for other in (*others, 2 * size) if other != size):
-            if _takes(model, with_sizes(inputs, trial := found | dict.fromkeys(group, other))):
+            trial = found | dict.fromkeys(group, other)
+            if model.attempt(with_sizes(inputs, trial)) is not None:
                 found = trial
                 break
     return found
@@ -49,12 +51,3 @@ def with_sizes(inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
     return [
         resized(x, {a: sizes[n, a] for n, a in sizes if n == at}) for at, x in enumerate(inputs)
     ]
-
-
-def _takes(model: nn.Module, inputs: Sequence[Tensor]) -> bool:
-    try:
-        with quiet_trial():
-            model(*(x.clone() for x in inputs))
-    except Exception:  # A model may refuse a size in any way.
-        return False
-    return True

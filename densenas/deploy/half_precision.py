@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 
 from densenas.deploy.flat_model import FlatModel
 from densenas.deploy.onnx_graph import agrees, run, session
+from densenas.deploy.rewrites.editing import constant, tidy
 from densenas.deploy.serialised import editable, serialised
 from densenas.errors import DenseNASError
 
@@ -34,13 +35,8 @@ _FOLLOWERS = {
 def in_half_precision(graph: bytes, flat: FlatModel) -> bytes:
     """With float16 inputs and outputs. It is checked against `flat`, which is in float32."""
     model = editable(graph)
-    _narrow(model.graph, _peaks(graph, flat))
-    for tidy in (
-        passes.RemoveUnusedNodesPass(),
-        passes.TopologicalSortPass(),
-        passes.NameFixPass(),
-    ):
-        tidy(model)
+    _cast_to_half(model.graph, _peaks(graph, flat))
+    passes.NameFixPass()(tidy(model))
     half = serialised(model)
     if agrees(session(half), flat, flat.inputs) is False:
         raise DenseNASError(
@@ -60,17 +56,13 @@ def _peaks(graph: bytes, flat: FlatModel) -> dict[str | None, float]:
         model.graph.append(size := ir.node("Abs", [value]))
         model.graph.append(peak := ir.node("ReduceMax", size.outputs, {"keepdims": 0}))
         model.graph.outputs.append(peak.outputs[0])
-    constants = {name: x.const_value for name, x in model.graph.initializers.items()}
-    peaks = {
-        name: float(np.abs(x.numpy()).max(initial=0))
-        for name, x in constants.items()
-        if x is not None and x.dtype == _FLOAT
-    }
+    held = {x.name: constant(x) for x in model.graph.initializers.values() if x.dtype == _FLOAT}
+    peaks = {name: float(np.abs(x).max(initial=0)) for name, x in held.items() if x is not None}
     found = run(session(serialised(passes.NameFixPass()(model).model)), flat.inputs)
     return peaks | {x.name: max(float(peak), 0) for x, peak in zip(computed, found, strict=True)}
 
 
-def _narrow(graph: ir.Graph, peaks: dict[str | None, float]) -> None:
+def _cast_to_half(graph: ir.Graph, peaks: dict[str | None, float]) -> None:
     """Every tensor keeps a float32 form for the nodes that stay. Some casts are left unread."""
     halves: dict[ir.Value, ir.Value] = {}
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from itertools import product
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -42,12 +41,8 @@ class _BranchesOnSize(Exception):
     """No exporter can keep these sizes free."""
 
 
-def has_onnx() -> bool:
-    return all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"]))
-
-
 def require_onnx() -> None:
-    if not has_onnx():
+    if not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
         raise DenseNASError("This needs the onnx extra: pip install onnx onnxscript onnxruntime")
 
 
@@ -72,7 +67,7 @@ def onnx_graph(flat: FlatModel, free_batch: bool, like: bytes | None = None) -> 
     example = list(flat.inputs.values())
     with seeded(0):
         with suppress(Exception):  # Whatever its cause, the last attempt reports it.
-            if (known := getattr(like, "recipe", None)) and (graph := _made(flat, known, True)):
+            if (known := getattr(like, "recipe", None)) and (graph := _checked(flat, known, True)):
                 return graph
         wanted = other_sizes(flat, example, free_batch)
         batch = {axis: size for axis, size in wanted.items() if free_batch and axis[1] == 0}
@@ -80,7 +75,7 @@ def onnx_graph(flat: FlatModel, free_batch: bool, like: bytes | None = None) -> 
         failure, branching = None, []
         for recipe in (_Recipe(sizes, traces) for sizes in choices for traces in (True, False)):
             try:
-                if recipe.sizes not in branching and (graph := _made(flat, recipe)):
+                if recipe.sizes not in branching and (graph := _checked(flat, recipe)):
                     break
                 failure = None
             except _BranchesOnSize:
@@ -100,13 +95,13 @@ def onnx_graph(flat: FlatModel, free_batch: bool, like: bytes | None = None) -> 
     return graph
 
 
-def _made(flat: FlatModel, recipe: _Recipe, is_proven: bool = False) -> SerialisedModel | None:
+def _checked(flat: FlatModel, recipe: _Recipe, is_proven: bool = False) -> SerialisedModel | None:
     """None if it is wrong at some size. `is_proven` trusts the recipe but for one run."""
     example = list(flat.inputs.values())
     varied = with_sizes(example, recipe.sizes)
     free = {name: [a for n, a in recipe.sizes if n == at] for at, name in enumerate(flat.inputs)}
     # Running at the other sizes also makes the model drop what it cached for the example's.
-    outputs = flat.output_names(flat.structured(*map(Tensor.clone, varied)))
+    outputs = flat.output_names(varied)
     if recipe.traces:
         graph, may_branch = _traced(flat, example, free, outputs)
         freezes_numbers = True
@@ -148,29 +143,21 @@ def traced_graph(
     return graph
 
 
-def session(
-    graph: bytes,
-    device: str = "cpu",
-    *,
-    one_size: bool = False,
-    profile: Path | None = None,
-    threads: int | None = None,
-) -> Any:
-    """An `onnxruntime.InferenceSession`, by default with as many threads as torch has."""
+def session(graph: bytes, provider: str = "CPUExecutionProvider", **settings: Any) -> Any:
+    """An `onnxruntime.InferenceSession`. `settings` replace those of its `SessionOptions`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or torch.get_num_threads()
+    options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Errors are raised as well.
+    options.enable_mem_pattern = False  # A plan for each size of input would pile up.
+    for name, value in settings.items():
+        setattr(options, name, value)
     # An idle session that spins would take the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if folder := weights_folder(graph):
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, folder)
-    options.enable_mem_pattern = one_size  # A plan for each size of input would pile up.
-    if profile is not None:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    provider = "CUDAExecutionProvider" if device == "cuda" else "CPUExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise DenseNASError(
             "This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU."
@@ -194,10 +181,7 @@ def agrees(runtime: Any, model: FlatModel, inputs: dict[str, Tensor]) -> bool | 
     None if they differ only where they may: in indices, which a tie decides, or in outputs that
     are random or unstable. It is true for inputs that the model refuses.
     """
-    try:
-        with quiet_trial():
-            expected = model(*map(Tensor.clone, inputs.values()))
-    except Exception:  # A model may refuse a size in any way.
+    if (expected := model.attempt(inputs.values())) is None:
         return True
     differing = {}
     found = zip(runtime.get_outputs(), run(runtime, inputs), expected, strict=True)
@@ -233,7 +217,7 @@ def _traced(
     import onnx_ir as ir
     from onnx_ir.passes import common as passes
 
-    with TemporaryDirectory() as folder, quiet(), warnings.catch_warnings(record=True) as caught:
+    with TemporaryDirectory() as folder, _quiet(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
         torch.jit.TracerWarning.ignore_lib_warnings()
         torch.onnx.export(
@@ -250,7 +234,7 @@ def _traced(
         # As the other exporter leaves it: each constant is an initializer, and is read directly.
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(graph)
         passes.IdentityEliminationPass()(graph)
-        _tie_again(graph.graph)
+        _restore_weight_tying(graph.graph)
         _name_sizes_apart(graph.graph)
         return serialised(graph), bool(caught)
 
@@ -267,7 +251,7 @@ def _name_sizes_apart(graph: Any) -> None:
         )
 
 
-def _tie_again(graph: Any) -> None:
+def _restore_weight_tying(graph: Any) -> None:
     """Tracing stores an embedding a second time, transposed, for the layer that is tied to it."""
     import onnx_ir as ir
 
@@ -288,7 +272,7 @@ def _exported(
     axes = [(n, a) for n, numbers in enumerate(free.values()) for a in numbers]
     # This exporter takes a size of 1 for a constant.
     inputs = with_sizes(inputs, {(n, a): 2 for n, a in axes if inputs[n].shape[a] == 1})
-    with quiet():
+    with _quiet():
         program = torch.onnx.export(
             model,
             tuple(map(Tensor.clone, inputs)),
@@ -305,7 +289,7 @@ def _exported(
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def _quiet() -> Iterator[None]:
     """The exporters remark on optional packages and on their own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.quantising import operators
 from densenas.deploy.quantising.integer_nodes import (
     is_stem,
@@ -25,7 +26,6 @@ from densenas.deploy.quantising.operators import rounded_outputs
 from densenas.deploy.quantising.ranges import Histogram, curve_behind, shared
 from densenas.deploy.quantising.rounding import InputMoments, rounded
 from densenas.deploy.rewrites.editing import (
-    Feed,
     activations,
     graph_bytes,
     observed,
@@ -97,15 +97,12 @@ class Quantiser:
         behind, before = ({x.node for x in layers if x.is_convolution} for _ in range(2))
         behind.update(node for node in light if not behind.isdisjoint(node.predecessors()))
         before.update(node for node in light[::-1] if not before.isdisjoint(node.successors()))
-        chosen = {layer.node for layer in layers} | set(
-            filter(operators.is_table, self.model.graph)
-        )
+        chosen = {*(layer.node for layer in layers), *filter(operators.is_table, self.model.graph)}
         for node in filter(operators.has_integer_kernel, behind & before):
             if not (recipe.float_activations and node.op_type in operators.ACTIVATING):
                 chosen.add(node)
-        return [
-            n for n, node in self.nodes.items() if node in chosen and n not in recipe.float_nodes
-        ]
+        names = (name for name, node in self.nodes.items() if node in chosen)
+        return [name for name in names if name not in recipe.float_nodes]
 
     def last_convolutions(self) -> list[str]:
         """Those that lead to no other layer."""

@@ -44,10 +44,8 @@ class ChannelGroups:
                 self._pin(operands(node))
         inner = (node for subgraph in graph.subgraphs() for node in subgraph)
         self._pin([*graph.outputs, *(x for node in inner for x in operands(node))])
-        final = _connected(self.count, self._links)
-        self.of = {
-            x: ChannelNumbers(axis, final[numbers]) for x, (axis, numbers) in self.of.items()
-        }
+        final = self._components()
+        self.of = {x: known._replace(numbers=final[known.numbers]) for x, known in self.of.items()}
         self.shiftable = np.ones(self.count, bool)
         """Whether a channel may be given an offset too: no rectifier or padding sees it."""
         self.shiftable[final[np.concatenate(self._unshiftable)]] = False
@@ -78,7 +76,7 @@ class ChannelGroups:
             return False
         if (read := self.of.get(layer.input)) and read.axis != layer.axis:
             self._pin([layer.input])
-        elif read and layer.is_padded:
+        elif read and is_padded(layer.node):
             self._unshiftable.append(read.numbers)
         self.layers.append(layer)
         self.of[layer.output] = self._new(layer.axis, layer.outputs)
@@ -179,12 +177,11 @@ class ChannelGroups:
         for _, numbers in filter(None, map(self.of.get, values)):
             self._links.append((numbers, np.full_like(numbers, PINNED)))
 
-
-def _connected(count: int, links: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """For each number below `count`, a label that it shares with all linked to it. 0 keeps 0."""
-    left, right = map(np.concatenate, zip(*links, strict=True))
-    edges = coo_array((np.ones(len(left)), (left, right)), shape=(count, count))
-    return connected_components(edges, directed=False)[1]
+    def _components(self) -> np.ndarray:
+        """For each number, a label that it shares with all linked to it. 0 keeps 0."""
+        left, right = map(np.concatenate, zip(*self._links, strict=True))
+        edges = coo_array((np.ones(len(left)), (left, right)), shape=(self.count, self.count))
+        return connected_components(edges, directed=False)[1]
 
 
 def _from_the_end(node: ir.Node, axis: int) -> int:

@@ -1,18 +1,16 @@
 """Reading and editing an ONNX graph."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.onnx_graph import session
 from densenas.deploy.serialised import serialised
-
-Feed = Mapping[str, np.ndarray]
-"""The inputs of one run, by name."""
 
 HELD_WEIGHTS = 2**26
 """Above so many bytes a session maps its weights from a file, which spares three copies."""
@@ -50,16 +48,6 @@ def shape(value: ir.Value) -> tuple[int, ...]:
     """At the example of `note_shapes`. A rewrite may rely on ranks and channels, not on sizes."""
     held = value.const_value
     return value.meta.get("shape", ()) if held is None else tuple(held.shape.numpy())
-
-
-def new_constant(node: ir.Node, array: Any) -> ir.Value:
-    graph = node.graph
-    assert graph is not None
-    names = (f"const.{number}" for number in itertools.count(len(graph.initializers)))
-    name = next(name for name in names if name not in graph.initializers)
-    value = ir.val(name, const_value=ir.tensor(np.asarray(array, order="C")))
-    graph.register_initializer(value)
-    return value
 
 
 def set_input(node: ir.Node, index: int, value: Any) -> None:
@@ -159,4 +147,13 @@ def note_shapes(model: ir.Model, feed: Feed) -> None:
 
 
 def _as_value(node: ir.Node, value: Any) -> ir.Value:
-    return value if isinstance(value, ir.Value) else new_constant(node, value)
+    """An array becomes a new constant in the graph of `node`."""
+    if isinstance(value, ir.Value):
+        return value
+    graph = node.graph
+    assert graph is not None
+    names = (f"const.{number}" for number in itertools.count(len(graph.initializers)))
+    name = next(name for name in names if name not in graph.initializers)
+    held = ir.val(name, const_value=ir.tensor(np.asarray(value, order="C")))
+    graph.register_initializer(held)
+    return held

@@ -21,9 +21,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.rewrites.channel_groups import PINNED, RECTIFIERS, ChannelGroups
 from densenas.deploy.rewrites.editing import (
-    Feed,
     constant,
     insert,
     observed,
@@ -159,9 +159,8 @@ class _Noise:
         for place, numbers, powers, share, variance in self._weights:
             read = scale[numbers].view(len(powers), -1, 1)
             read = read / read.detach().max()
-            squared_peaks = (powers @ (read.clamp(min=1e-2) ** POWER).float() + 1e-30) ** (
-                2 / POWER
-            )
+            sums = powers @ (read.clamp(min=1e-2) ** POWER).float()
+            squared_peaks = (sums + 1e-30) ** (2 / POWER)
             power = (variance.view_as(read) / read**2).sum(1, keepdim=True)
             noise[place] = noise[place] + (share * squared_peaks * power).sum()
         return torch.stack(noise) if noise else steps

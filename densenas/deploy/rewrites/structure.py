@@ -12,8 +12,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript.optimizer import optimize_ir
 
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.rewrites.editing import (
-    Feed,
     append,
     attribute,
     constant,
@@ -81,7 +81,7 @@ def pool_before_pointwise(pool: ir.Node) -> None:
     if not (layer and layer.is_convolution and sole_reader(between, "AveragePool")):
         return
     strides = attribute(layer.node, "strides", ())
-    if math.prod((*layer.stored_shape[2:], *strides)) == 1 and not layer.is_padded:
+    if math.prod((*layer.stored_shape[2:], *strides)) == 1 and not is_padded(layer.node):
         options = {name: each.value for name, each in pool.attributes.items()}
         pooled = insert(layer.node, "AveragePool", layer.input, **options)
         pooled.type = between.type

@@ -23,7 +23,7 @@ class WeightedNode:
         self.is_transposed = not self.is_convolution and not attribute(node, "transB")
         """Whether the stored weight has the outputs last."""
         self.groups: int = attribute(node, "group", 1)
-        self.stored_shape = tuple(shape(operands(node)[1]))
+        self.stored_shape = shape(operands(node)[1])
         self.axis = 1 - len(self.stored_shape)
         """That of the channels, from the end."""
 
@@ -47,10 +47,6 @@ class WeightedNode:
     @property
     def is_depthwise(self) -> bool:
         return self.is_convolution and self.groups == self.outputs and self.stored_shape[1] == 1
-
-    @property
-    def is_padded(self) -> bool:
-        return is_padded(self.node)
 
     @property
     def shares_weight(self) -> bool:

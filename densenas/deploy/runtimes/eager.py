@@ -25,15 +25,15 @@ class EagerTorch(Runtime):
         network = fold_scales(copied(network).eval().to(target.device, target.precision))
         inputs = placed_like(network, inputs)
         inputs = MemoryFormat(network, inputs, modes=[False])(inputs)
-        return partial(_finished, partial(call, network, inputs), target.device)
+        return partial(_run_and_wait, partial(call, network, inputs), target.device)
 
     def time_layers(self, probes: list[Probe], target: Target) -> list[float]:
-        runs = (partial(_finished, _layer(probe, target), target.device) for probe in probes)
+        runs = (partial(_run_and_wait, _layer(probe, target), target.device) for probe in probes)
         return [min(timeit.repeat(run, number=1, repeat=1 + REPEATS)) for run in runs]
 
 
 @torch.inference_mode()
-def _finished(run: Callable[[], object], device: torch.device) -> object:
+def _run_and_wait(run: Callable[[], object], device: torch.device) -> object:
     output = run()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

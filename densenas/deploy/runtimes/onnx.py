@@ -7,6 +7,7 @@ import tempfile
 import timeit
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densenas.deploy.onnx_graph import flattened, onnx_graph, session, traced_graph
+from densenas.deploy.flat_model import Feed, as_feed
+from densenas.deploy.onnx_graph import (
+    flattened,
+    onnx_graph,
+    require_onnx,
+    run,
+    session,
+    traced_graph,
+)
 from densenas.deploy.runtimes.base import REPEATS, Probe, Runtime, Target
 from densenas.errors import DenseNASError, is_out_of_memory
 
-Feed = dict[str, np.ndarray]
 _CUDA = "CUDAExecutionProvider"
 MOST_VALUES = 2**25
 """Probes share a graph until their inputs and weights have this many values, to bound memory."""
@@ -43,7 +51,7 @@ class OnnxRuntime(Runtime):
         return lambda feed: runtime.run(None, {x.name: feed[x.name] for x in runtime.get_inputs()})
 
     def compiled(self, graph: bytes, feed: Feed, target: Target) -> Callable[[], object]:
-        runtime = _session(graph, target)
+        runtime = _timed_session(graph, target)
         read = {given.name: feed[given.name] for given in runtime.get_inputs()}
         return lambda: runtime.run(None, read)
 
@@ -51,15 +59,14 @@ class OnnxRuntime(Runtime):
     def runner(self, network: nn.Module, inputs: Any, target: Target) -> Callable[[], object]:
         is_half = target.precision == torch.float16  # it has no bfloat16 for most layers
         flat = flattened(network, inputs, torch.float16 if is_half else torch.float32)
-        example = list(flat.inputs.values())
+        example, fixed = list(flat.inputs.values()), {name: list[int]() for name in flat.inputs}
         try:  # ten times as quick to make
-            outputs = flat.output_names(flat.structured(*map(Tensor.clone, example)))
-            graph = traced_graph(flat, example, {name: [] for name in flat.inputs}, outputs)
+            graph = traced_graph(flat, example, fixed, flat.output_names(example))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             graph = onnx_graph(flat, free_batch=False)
-        feed = {name: x.contiguous().numpy() for name, x in flat.inputs.items()}
+        feed = as_feed(flat.inputs)
         return self.compiled(self.prepared(graph, feed), feed, target)
 
     def time_layers(self, probes: list[Probe], target: Target) -> list[float]:
@@ -76,25 +83,25 @@ class OnnxRuntime(Runtime):
         from onnxruntime import OrtValue
 
         graph, feed = probe_graph([probe], target)
-        runtime = _session(self.prepared(graph, feed), target)
+        runtime = _timed_session(self.prepared(graph, feed), target)
         binding, where = runtime.io_binding(), (target.device.type, target.device.index or 0)
         values = {name: OrtValue.ortvalue_from_numpy(x, *where) for name, x in feed.items()}
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
         binding.bind_output(runtime.get_outputs()[0].name, *where)
 
-        def run() -> None:
+        def run_and_wait() -> None:
             runtime.run_with_iobinding(binding)
             binding.synchronize_outputs()
 
-        return min(timeit.repeat(run, number=1, repeat=1 + REPEATS))
+        return min(timeit.repeat(run_and_wait, number=1, repeat=1 + REPEATS))
 
     def profile(self, probes: list[Probe], target: Target) -> list[float]:
         """By the runtime's profiler, which tells a layer from the changes of layout around it."""
         graph, feed = probe_graph(probes, target)
         with tempfile.TemporaryDirectory() as folder:
-            graph, file = self.prepared(graph, feed), Path(folder, "profile")
-            runtime = _session(graph, target, file)
+            profiler = {"enable_profiling": True, "profile_file_prefix": f"{folder}/profile"}
+            runtime = _timed_session(self.prepared(graph, feed), target, **profiler)
             for _ in range(1 + REPEATS):
                 runtime.run(None, feed)
             events = json.loads(Path(runtime.end_profiling()).read_bytes())
@@ -105,20 +112,40 @@ class OnnxRuntime(Runtime):
         return [min(times[number]) for number in range(len(probes))]
 
 
-def _session(graph: bytes, target: Target, profile: Path | None = None) -> Any:
+@torch.no_grad()
+def in_onnx_runtime(
+    model: nn.Module, example: Tensor, check: Tensor
+) -> Callable[[np.ndarray], np.ndarray] | None:
+    """`model` as a function of a 1×C×H×W array, if it then gives the same for `check`.
+
+    On a CPU that is about twice as fast as PyTorch. It is traced, since `export` would spend more
+    seconds than a photograph saves.
+    """
+    with suppress(Exception):  # The model is anyone's, and PyTorch still runs it.
+        require_onnx()
+        # The exporter would take a bare graph module for a script.
+        graph = traced_graph(nn.Sequential(model).eval(), [example], {"input": [2, 3]}, ["output"])
+        runtime = session(graph)
+        (output,) = run(runtime, {"input": check})
+        if output.allclose(model(check.clone()), rtol=0, atol=1e-4):
+            return lambda images: runtime.run(None, {"input": images})[0]
+    return None
+
+
+def _timed_session(graph: bytes, target: Target, **settings: Any) -> Any:
     """ONNX Runtime falls back to the CPU with no error, as when CUDA's libraries do not load."""
-    runtime = session(
-        graph, target.device.type, one_size=True, profile=profile, threads=target.threads
-    )
-    if target.device.type == "cuda":
-        if target.device.index:
-            runtime.set_providers([(_CUDA, {"device_id": target.device.index})])
-        if _CUDA not in runtime.get_providers():
-            raise DenseNASError(
-                "ONNX Runtime cannot start CUDA, and would time the CPU in its place. Mend "
-                'onnxruntime-gpu, or give target_device="cpu".'
-            )
-        runtime.disable_fallback()
+    settings |= {"intra_op_num_threads": target.threads, "enable_mem_pattern": True}
+    if target.device.type != "cuda":
+        return session(graph, **settings)
+    runtime = session(graph, _CUDA, **settings)
+    if target.device.index:
+        runtime.set_providers([(_CUDA, {"device_id": target.device.index})])
+    if _CUDA not in runtime.get_providers():
+        raise DenseNASError(
+            "ONNX Runtime cannot start CUDA, and would time the CPU in its place. Mend "
+            'onnxruntime-gpu, or give target_device="cpu".'
+        )
+    runtime.disable_fallback()
     return runtime
 
 

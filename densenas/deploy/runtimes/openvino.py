@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from densenas.deploy.flat_model import Feed
 from densenas.deploy.runtimes.base import REPEATS, Probe, Target
-from densenas.deploy.runtimes.onnx import Feed, OnnxRuntime, probe_graph
+from densenas.deploy.runtimes.onnx import OnnxRuntime, probe_graph
 from densenas.errors import DenseNASError
 
 
@@ -26,11 +28,11 @@ class OpenVino(OnnxRuntime):
 
     def loaded(self, graph: bytes) -> Callable[[Feed], list[np.ndarray]]:
         request = _request(graph, torch.get_num_threads())
-        return lambda feed: list(request.infer(_read(request, feed)).values())
+        return lambda feed: list(request.infer(_ordered_inputs(request, feed)).values())
 
     def compiled(self, graph: bytes, feed: Feed, target: Target) -> Callable[[], object]:
         request = _request(graph, target.threads, feed)
-        return partial(request.infer, _read(request, feed), share_outputs=True)
+        return partial(request.infer, _ordered_inputs(request, feed), share_outputs=True)
 
     def profile(self, probes: list[Probe], target: Target) -> list[float]:
         graph, feed = probe_graph(probes, target)
@@ -51,18 +53,16 @@ class OpenVino(OnnxRuntime):
 
 @cache
 def _core() -> Any:
-    if "openvino" not in sys.modules and find_spec("openvino") is None:
-        raise DenseNASError("This needs the openvino extra: pip install openvino")
-    # Importing its converter reports the import to Intel. OpenVINO goes on without it.
-    is_blocked = "openvino" not in sys.modules
-    if is_blocked:
+    if "openvino" not in sys.modules:
+        if find_spec("openvino") is None:
+            raise DenseNASError("This needs the openvino extra: pip install openvino")
+        # Importing its converter reports the import to Intel. OpenVINO goes on without it.
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
-    try:
-        import openvino
-    finally:
-        if is_blocked:
+        try:
+            import_module("openvino")
+        finally:
             del sys.modules["openvino.tools.ovc"]
-    return openvino.Core()
+    return import_module("openvino").Core()
 
 
 def _request(graph: bytes, threads: int, sized_like: Feed | None = None, **options: Any) -> Any:
@@ -74,5 +74,5 @@ def _request(graph: bytes, threads: int, sized_like: Feed | None = None, **optio
     return _core().compile_model(model, "CPU", options).create_infer_request()
 
 
-def _read(request: Any, feed: Feed) -> list[Any]:
+def _ordered_inputs(request: Any, feed: Feed) -> list[Any]:
     return [feed[min(x.names & feed.keys())] for x in request.model_inputs]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from densenas.deploy.inference import for_inference
-from densenas.deploy.onnx_runtime import in_onnx_runtime
+from densenas.deploy.runtimes.onnx import in_onnx_runtime
 from densenas.errors import Diverged
 from densenas.graph.running import MemoryFormat, placed_like
 from densenas.tasks.sr.data.cache import Progress
