@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,22 +98,25 @@ def _rows(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     csv.field_size_limit(2**30)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, line = [], 1
-    lines = [(at, raw.split("\t")) for at, raw in enumerate(text.split("\n"), 1) if raw.strip()]
     try:
         for row in reader:
-            rows.append((line, row))
+            if any(cell.strip() for cell in row):
+                rows.append((line, row))
             line = reader.line_num + 1
     except csv.Error:
-        if delimiter != "\t":
-            raise DenseNASError(
-                f'Line {line} of {path} has a stray quote. Write "" for each quote within quotes.'
-            ) from None
-        return lines  # Spreadsheets quote the cells of a TSV file, and other programs never do.
-    rows = [(at, row) for at, row in rows if any(cell.strip() for cell in row)]
+        if delimiter == "\t":  # Spreadsheets quote the cells of a TSV file, and others never do.
+            return _split_at_tabs(text)
+        raise DenseNASError(
+            f'Line {line} of {path} has a stray quote. Write "" for each quote within quotes.'
+        ) from None
+    lines = _split_at_tabs(text) if delimiter == "\t" else []
     widths = {len(row) for _, row in lines}
     # If each line is a whole row, a quote that joins lines is part of a text.
-    is_whole = delimiter == "\t" and len(widths) == 1 and widths != {1}
-    return lines if is_whole and len(rows) < len(lines) else rows
+    return lines if len(widths) == 1 and widths != {1} and len(rows) < len(lines) else rows
+
+
+def _split_at_tabs(text: str) -> list[tuple[int, list[str]]]:
+    return [(at, line.split("\t")) for at, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def _of_rows(path: Path, numbered: list[tuple[int, list[str]]]) -> Table:
@@ -153,21 +157,16 @@ def _json_values(path: Path, text: str) -> list[Any]:
 
 
 def _of_records(path: Path, values: list[Any]) -> Table:
-    records = [
-        value
-        if isinstance(value, dict)
-        else dict(enumerate(value if type(value) is list else [value], 1))
-        for value in values
-    ]
-    keys = [
-        *{key: 0 for record in records for key, cell in record.items() if isinstance(cell, str)}
-    ]
-    if not keys:
+    def record(value: Any) -> dict[str, str]:
+        if not isinstance(value, dict):
+            value = dict(enumerate(value if isinstance(value, list) else [value], 1))
+        return {str(key): cell for key, cell in value.items() if isinstance(cell, str)}
+
+    records = list(map(record, values))
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    if not names:
         raise DenseNASError(f'{path} has no text. Give one {{"text": "..."}} a line.')
-    rows = [
-        [record[key] if type(record.get(key)) is str else "" for key in keys] for record in records
-    ]
-    return list(map(str, keys)), rows
+    return names, [[each.get(name, "") for name in names] for each in records]
 
 
 def _named(path: Path, names: list[str], column: str) -> int:

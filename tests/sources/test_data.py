@@ -78,6 +78,11 @@ def test_quotes_in_two_rows_of_a_tsv_file_do_not_join_them(tmp_path):
     assert read(tmp_path, "a.tsv", content) == list(zip(lines))
 
 
+def test_a_csv_file_is_not_also_split_at_tabs(tmp_path, monkeypatch):
+    monkeypatch.delattr(texts, "_split_at_tabs")
+    assert read(tmp_path, "a.csv", FILES["commas.csv"]) == list(zip(SENTENCES))
+
+
 def test_pairs_are_named_or_numbered(tmp_path):
     rows = [(a, b, 0.5) for a, b in zip(SENTENCES, SENTENCES[::-1], strict=True)]
     pairs = [row[:2] for row in rows]
