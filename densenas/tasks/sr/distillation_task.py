@@ -1,12 +1,12 @@
 """Learning to do what another super-resolution model does."""
 
-import copy
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from densenas.digests import text_digest, weights_digest
+from densenas.graph.copying import copied
 from densenas.tasks.base import Batch, Part
 from densenas.tasks.sr.data.cache import Progress
 from densenas.tasks.sr.data_settings import DataSettings, LossSettings
@@ -36,7 +36,7 @@ class ImageDistillation(SuperResolution):
         *,
         progress: Progress | None = None,
     ) -> None:
-        self.teacher = copy.deepcopy(teacher).eval().requires_grad_(False)
+        self.teacher = copied(teacher).eval().requires_grad_(False)
         self._teacher_digest = weights_digest(self.teacher)
         self._placed: tuple[torch.device, torch.dtype] | None = None
         teach = Enlarger(self.teacher, scale)

@@ -178,6 +178,13 @@ def test_distillation_aims_at_a_frozen_copy_of_the_teacher(album):
     assert ImageDistillation(model, 2, data).fingerprint() != task.fingerprint()
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_teacher_may_have_the_older_weight_norm(album):
+    teacher = nn.Sequential(nn.utils.weight_norm(nn.Conv2d(3, 12, 1)), nn.PixelShuffle(2))
+    task = ImageDistillation(teacher, 2, DataSettings(train=album(range(3))))
+    assert task.batch_loss(teacher, next(task.batches("all", 0))) < 1e-6
+
+
 @pytest.mark.parametrize(
     "values",
     [{"batch": 0}, {"patch": 10**6}, {"batch": 999, "retrain_patch": 999}, {"generated": 2}],
