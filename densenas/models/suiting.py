@@ -9,8 +9,7 @@ from PIL import Image
 
 from densenas.errors import DenseNASError
 from densenas.models import PHOTO
-from densenas.tasks.sr.formats.compression_traces import bytes_as_jpeg, jpeg_grid_strength
-from densenas.tasks.sr.formats.jpeg_quality import jpeg_quality
+from densenas.tasks.sr.formats.compression import bytes_as_jpeg, jpeg_grid_strength, jpeg_quality
 from densenas.tasks.sr.formats.reading import read_rgb
 
 # Each is about where the two models score alike on crops of DIV2K, at ×2 and at ×4.

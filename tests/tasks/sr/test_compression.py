@@ -1,7 +1,7 @@
 import pytest
 import pyvips
 
-from densenas.tasks.sr.formats.jpeg_quality import jpeg_quality
+from densenas.tasks.sr.formats.compression import jpeg_quality
 
 
 @pytest.mark.parametrize("quality", [5, 30, 50, 75, 85, 95, 100])

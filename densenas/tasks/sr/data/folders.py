@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densenas.errors import DenseNASError
+from densenas.tasks.sr.data.pairs import SourceImage
 from densenas.tasks.sr.formats.listing import find_images
 from densenas.text import listed
 
@@ -21,17 +22,6 @@ Scene = tuple[str, ...]
 
 Reductions = dict[Scene, dict[Path, Path]]
 """The files of each scene, with their places in the data set."""
-
-
-@dataclass(frozen=True)
-class SourceImage:
-    name: str
-    path: Path
-    small: Path | None
-    small_is_beside: bool
-    """If so, the small image is also listed as an original, in case it is one."""
-    named_after: tuple[str, ...]
-    """The originals beside it of which, by its name, it may be a reduction."""
 
 
 @dataclass(frozen=True)

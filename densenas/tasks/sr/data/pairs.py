@@ -11,7 +11,6 @@ import numpy as np
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import crop_to_multiple, reduce
-from densenas.tasks.sr.data.folders import SourceImage
 from densenas.tasks.sr.data.thumbnails import related, thumbnail
 from densenas.tasks.sr.formats.reading import read_rgb, read_rgb_alike
 
@@ -55,28 +54,32 @@ class PairSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceImage:
     """An original on disk, with the small image that came with it or else a bicubic one."""
 
-    original: SourceImage
+    name: str
+    path: Path
+    small: Path | None
+    small_is_beside: bool
+    """If so, the small image is also listed as an original, in case it is one."""
+    named_after: tuple[str, ...]
+    """The originals beside it of which, by its name, it may be a reduction."""
 
     def stamp(self) -> str:
-        paths = filter(None, (self.original.path, self.original.small))
-        return f"{self.original.name} {[file_stamp(path) for path in paths]}"
+        return f"{self.name} {[file_stamp(path) for path in (self.path, self.small) if path]}"
 
     def read(self, scale: int) -> Pair:
-        name, small_path = self.original.name, self.original.small
-        if small_path is None:
-            return pair_of(name, read_rgb(self.original.path), scale)
-        large, small = read_rgb_alike([self.original.path, small_path])
+        if self.small is None:
+            return pair_of(self.name, read_rgb(self.path), scale)
+        large, small = read_rgb_alike([self.path, self.small])
         cropped = crop_to_multiple(large, scale)
         fits = small.shape[:2] == (large.shape[0] // scale, large.shape[1] // scale)
         if fits and related(thumbnail(small), thumbnail(cropped)):
-            return Pair(name, small, cropped, thumbnail(large), digest(large), digest(small))
-        pair = pair_of(name, large, scale)
-        if self.original.small_is_beside:  # Only a name tied it to this original.
+            return Pair(self.name, small, cropped, thumbnail(large), digest(large), digest(small))
+        pair = pair_of(self.name, large, scale)
+        if self.small_is_beside:  # Only a name tied it to this original.
             return pair
-        unused = small_path.name
+        unused = self.small.name
         return replace(pair, stranger=unused) if fits else replace(pair, misfit=unused)
 
 

@@ -1,6 +1,7 @@
 """Reading picture files."""
 
 import os
+import re
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,6 @@ from PIL import BmpImagePlugin
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.formats import tags
-from densenas.tasks.sr.formats.jpeg import open_jpeg
 
 MAX_PIXELS = 500_000_000
 HOT_SHARE = 0.001
@@ -19,6 +19,11 @@ HOT_SHARE = 0.001
 PROFILE = "icc-profile-data"
 
 _DAMAGE = (pyvips.Error, OSError, SyntaxError, ValueError, LookupError, struct.error)
+
+_JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_SCAN, _JFIF = b"\xda", b"\xe0"
+_SEQUENTIAL = (b"\xc0", b"\xc1")
+_ALL_COEFFICIENTS = b"\x00\x3f\x00"
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def _read(path: Path) -> DecodedImage:
         signature = file.read(12)
     if signature.startswith(b"BM"):  # libvips has no BMP codec.
         return _read_bitmap(path)
-    image = open_jpeg(path) if signature.startswith(b"\xff\xd8") else _open(path)
+    image = _open_jpeg(path) if signature.startswith(b"\xff\xd8") else _open(path)
     loader, frames, page = image.get("vips-loader"), image.get_n_pages(), 0
     chunks: tags.Chunks = {}
     if loader.startswith("png"):  # libvips sees only the first frame of an animated PNG.
@@ -125,6 +130,34 @@ def _open(path: Path, **options: object) -> pyvips.Image:
     # Given a source, libvips neither takes brackets in the name for options nor caches by name.
     source = pyvips.Source.new_from_file(os.fsencode(path))
     return pyvips.Image.new_from_source(source, "", fail_on="error", **options)
+
+
+def _open_jpeg(path: Path) -> pyvips.Image:
+    """The main picture, whatever previews or gain maps follow it."""
+    # To libjpeg, corrupt data is only a warning, and it reports no warning but the first.
+    # So every warning must be fatal, and the causes of the harmless ones are removed beforehand.
+    data = path.read_bytes()
+    if (tidy := _tidied_jpeg(data)) != data:
+        return pyvips.Image.jpegload_buffer(tidy, fail_on="warning")
+    source = pyvips.Source.new_from_file(os.fsencode(path))  # Unlike a buffer, it is not cached.
+    return pyvips.Image.jpegload_source(source, fail_on="warning")
+
+
+def _tidied_jpeg(data: bytes) -> bytes:
+    """Without padding between the header's segments, or odd values in fields that are unused."""
+    segments = [data[:2]]
+    position, sequential = 2, False
+    while found := _JPEG_SEGMENT.search(data, position):
+        kind, position = found[1], found.start(2) + max(int.from_bytes(found[2]), 2)
+        segment = data[found.start() : position]
+        sequential |= kind in _SEQUENTIAL
+        if kind == _JFIF and segment[4:9] == b"JFIF\0":
+            segment = segment[:9] + b"\x01" + segment[10:]  # The major version.
+        if kind == _SCAN:
+            segment = segment[:-3] + _ALL_COEFFICIENTS if sequential else segment
+            return b"".join([*segments, segment, data[position:]])
+        segments.append(segment)
+    return data
 
 
 def _read_bitmap(path: Path) -> DecodedImage:

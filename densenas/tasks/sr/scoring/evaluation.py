@@ -10,7 +10,7 @@ from torch import nn
 
 from densenas.digests import text_digest
 from densenas.tasks.sr.data.cache import Cache, Progress
-from densenas.tasks.sr.data.dataset import read_folders, scorable
+from densenas.tasks.sr.data.dataset import read_scorable
 from densenas.tasks.sr.data.degradations import degraded_pair
 from densenas.tasks.sr.data.pairs import refuse_own_reductions
 from densenas.tasks.sr.data_settings import Degradation
@@ -48,9 +48,7 @@ class ScoringSet:
     ) -> None:
         self.folder = Path(folder)
         self.scale = scale
-        pairs, notes = read_folders([self.folder], scale, Cache(cache, progress))
-        self.pairs, more_notes = scorable(pairs, scale, self.folder)
-        self.notes = notes + more_notes
+        self.pairs, self.notes = read_scorable(self.folder, scale, Cache(cache, progress))
         self.fingerprint = text_digest(sorted(pair.content for pair in self.pairs))
         if degradation is not None:
             if degradation.reduces:

@@ -1,10 +1,13 @@
-"""What a picture's pixels show of lossy compression, whatever its file says."""
+"""What a file says of its lossy compression, and what its pixels show whatever it says."""
 
 import io
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from scipy.fft import dct
 
 _SIDE, _PATCHES = 56, 5
@@ -13,6 +16,34 @@ _LEVELS = 3.0
 """A coefficient under this counts as nearly zero, as after a later save at a high quality."""
 _DCT = dct(np.eye(8, dtype=np.float32), axis=0, norm="ortho")[1:]
 """Without its constant row: a long straight edge, as in a diagram, would pass for a grid."""
+
+
+def jpeg_quality(path: Path) -> int | None:
+    """From 1 to 100: the libjpeg quality whose luma table is nearest to the file's.
+
+    None unless the file is a JPEG with a readable header, whatever its suffix.
+    """
+    try:
+        with JpegImageFile(path) as jpeg:
+            *_, table = jpeg.layer[0]
+            steps = np.maximum(jpeg.quantization[table], 1)
+    except (OSError, SyntaxError, ValueError, LookupError):
+        return None
+    # Cameras and editors have tables of their own. Most of a picture is in the low frequencies.
+    frequencies = np.add.outer(range(8), range(8)).ravel()
+    distances = np.square(np.log(_libjpeg_tables() / steps)) @ (1 / (1 + frequencies))
+    return int(distances.argmin()) + 1
+
+
+@cache
+def _libjpeg_tables() -> np.ndarray:
+    """100×64: the luma quantisation steps of each quality."""
+    tables = []
+    for quality in range(1, 101):
+        Image.new("L", (8, 8)).save(file := io.BytesIO(), "JPEG", quality=quality)
+        file.seek(0)
+        tables.append(JpegImageFile(file).quantization[0])
+    return np.array(tables)
 
 
 def jpeg_grid_strength(rgb: np.ndarray) -> float:
