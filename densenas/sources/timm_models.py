@@ -8,13 +8,15 @@ from torch import Tensor
 
 from densenas.sources.source import ModelSource, Size, library
 
+_KINDS = {0: "embeddings", 1: "values"}
+
 
 class TimmSource(ModelSource):
     def __init__(self, name: str, prefix: str, size: Size | None) -> None:
         """`prefix` is timm's `hf-hub:` or `local-dir:`, or empty for a name in its registry."""
         timm, self.name, self._address = library("timm", name), name, prefix + name
         self.model = timm.create_model(self._address, pretrained=True).eval()
-        self.outputs = _kind(getattr(self.model, "num_classes", 0))
+        self.outputs = _KINDS.get(getattr(self.model, "num_classes", 0), "classes")
         config = timm.data.resolve_model_data_config(self.model)
         channels, height, width = config["input_size"]
         width, height = size or (width, height)
@@ -32,7 +34,3 @@ class TimmSource(ModelSource):
 
     def loading_code(self, out: Path) -> str:
         return f"densenas.load({str(out)!r}, into=timm.create_model({self._address!r}))"
-
-
-def _kind(classes: int) -> str:
-    return {0: "embeddings", 1: "values"}.get(classes, "classes")

@@ -114,8 +114,6 @@ def _needs_more(model: nn.Module, arguments: Any) -> bool:
 
 def _kind(architecture: str, config: Any) -> str | None:
     kind = next((kind for ending, kind in _KINDS.items() if ending in architecture), None)
-    is_scored = config.num_labels == 1 or getattr(config, "problem_type", None) in (
-        "regression",
-        "multi_label_classification",
-    )
+    problem = getattr(config, "problem_type", None)
+    is_scored = config.num_labels == 1 or problem in ("regression", "multi_label_classification")
     return "values" if kind == "classes" and is_scored else kind

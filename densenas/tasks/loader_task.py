@@ -127,9 +127,8 @@ class Task(BaseTask):
             inputs, targets = self.inputs(batch), self.targets(batch)
             sizes = batch_size((*inputs, *targets), 0), batch_size((*inputs, *targets), 1)
             # A copy, since a model may return a buffer that its next call overwrites.
-            result = BatchResult(
-                (map_tensors(Tensor.clone, self.output(model, batch)), *targets), sizes
-            )
+            output = map_tensors(Tensor.clone, self.output(model, batch))
+            result = BatchResult((output, *targets), sizes)
             for metric in objects.values():
                 metric.update(*result.arguments)
             for pool in pools:
@@ -185,9 +184,8 @@ def _locate(batch: Batch, inputs: Keys | None, targets: Keys | None) -> tuple[li
         return found
 
     def rest(chosen: Keys) -> list[Any]:
-        return [
-            key for key in keys if key not in [_key(batch, choice) for choice in listed(chosen)]
-        ]
+        taken = [_key(batch, key) for key in listed(chosen)]
+        return [key for key in keys if key not in taken]
 
     if inputs is None:
         inputs = (keys[:-1] or keys) if targets is None else rest(targets)

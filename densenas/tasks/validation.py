@@ -117,29 +117,28 @@ def _over_all(
         except _MISFITS:
             return None
 
+    def score_of_all(along: int, ragged: Sequence[BatchResult] = ()) -> float | None:
+        # Along the samples' axis, the order of the batches makes no difference. It does along time,
+        # and where a loss's targets hold indices into their own batch. A metric may break ties by
+        # order, so on a known axis it is not put to that test.
+        whole = score(results, along, ragged)
+        if whole is None or (axis is not None and not is_loss):
+            return whole
+        return whole if _close(whole, score(results[::-1], along, ragged), 1e-3) else None
+
     if len(results) == 1:
         return _by_batch(function, results, axis)
-    # Along the samples' axis, the order of the batches makes no difference. It does along time,
-    # and where a loss's targets hold indices into their own batch. A metric may break ties by
-    # order, so on a known axis it is not put to that test.
-    is_trusted = axis is not None and not is_loss
-    for along in (0, 1) if axis is None else (axis,):
-        whole = score(results, along)
-        if whole is not None and (is_trusted or _close(whole, score(results[::-1], along), 1e-3)):
-            return whole
-        if _is_ragged(results):
-            break
-    # Sequences or pictures of unequal size join end to end, for a function that cannot tell.
-    if _is_ragged(results) and all(
-        _close(score([result], axis or 0, results), _by_batch(function, [result], axis))
-        for result in results[:8]
-    ):
-        whole = score(results, axis or 0, results)
-        if whole is not None and (
-            is_trusted or _close(whole, score(results[::-1], axis or 0, results), 1e-3)
+    whole = score_of_all(axis or 0)
+    if whole is None and _is_ragged(results):
+        # Sequences or pictures of unequal size join end to end, for a function that cannot tell.
+        if all(
+            _close(score([result], axis or 0, results), _by_batch(function, [result], axis))
+            for result in results[:8]
         ):
-            return whole
-    return _by_batch(function, results, axis)
+            whole = score_of_all(axis or 0, results)
+    elif whole is None and axis is None:
+        whole = score_of_all(1)
+    return _by_batch(function, results, axis) if whole is None else whole
 
 
 def _joined(values: list[Any], counts: list[int], axis: int, ragged: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -117,40 +117,36 @@ def _upscale_folder(
 def _upscale_files(files: list[_File], result: Upscaled, count: Callable[[], None]) -> None:
     """While the network works on one file, the next is decoded and the last is encoded."""
 
-    def attempt(file: _File, step: Callable[[], PictureWriter | None]) -> PictureWriter | None:
+    @contextmanager
+    def failure_recorded(file: _File) -> Iterator[None]:
         try:
             with _explained(file):
-                return step()
+                yield
         except DenseNASError as error:
             result.failed[file.source] = str(error)
-            return None
 
     def finish(file: _File, encoder: PictureWriter | None) -> None:
         if encoder:
-            with closing(encoder):
-                attempt(file, encoder.finish)
-        if file.source not in result.failed:
-            result.written.append(file.target)
+            with closing(encoder), failure_recorded(file):
+                encoder.finish()
+                result.written.append(file.target)
         count()
-
-    def begin(file: _File, picture: Future[DecodedImage]) -> PictureWriter:
-        return _begun(file, picture.result())
 
     if not files:
         return
     with ThreadPoolExecutor(1) as reader, ExitStack() as unfinished:
-        coming = reader.submit(read_picture, files[0].source)
-        finish_last: Callable[[], None] = lambda: None  # noqa: E731
+        coming, last = reader.submit(read_picture, files[0].source), None
         for file, following in zip_longest(files, files[1:]):
-            picture = coming
+            picture, encoder = coming, None
             if following:
                 coming = reader.submit(read_picture, following.source)
             with unfinished.pop_all():
-                if encoder := attempt(file, partial(begin, file, picture)):
-                    unfinished.callback(encoder.close)
-                finish_last()
-            finish_last = partial(finish, file, encoder)
-        finish_last()
+                with failure_recorded(file):
+                    encoder = unfinished.enter_context(closing(_begun(file, picture.result())))
+                if last:
+                    finish(*last)
+            last = file, encoder
+        finish(file, encoder)
 
 
 def _begun(file: _File, picture: DecodedImage, progress: Progress | None = None) -> PictureWriter:
