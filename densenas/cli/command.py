@@ -65,6 +65,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
 
     The function may ask for `given` (what those options say), `session` and `json`. With `--steps`
     comes `--max-time`; with `--order` the command searches, and `--steps` is of both stages.
+    The fields of its argument `shared`, a dataclass, are options too.
     """
     options = {name: _annotation(*_SETTINGS[name][1:], _flag(name)) for name in settings}
     if settings:
@@ -76,7 +77,9 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
     options["json"] = _annotation(bool, "--json", "Print one JSON document and nothing else.")
 
     def decorate(function: Callable[..., Output]) -> Callable[..., None]:
-        declared = inspect.signature(function).parameters
+        declared = dict(inspect.signature(function).parameters)
+        group = declared["shared"].annotation if "shared" in declared else None
+        shared = dict(inspect.signature(group).parameters) if group else {}
 
         @functools.wraps(function)
         def wrapper(**values: Any) -> None:
@@ -87,6 +90,7 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
             given = functools.reduce(overlay, [*files, from_flags(flags, values.get("set") or ())])
             session = TerminalSession(seconds(values.get("max_time"), "--max-time"))
             values |= {"given": given, "session": session}
+            values["shared"] = group and group(**{name: values[name] for name in shared})
             try:
                 with session.listening(), results_only():
                     document, show = function(**{name: values[name] for name in declared})
@@ -103,7 +107,8 @@ def command(*settings: str) -> Callable[[Callable[..., Output]], Callable[..., N
             raise Exit(session.status)
 
         option = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-        kept = [p for p in declared.values() if p.name not in ("given", "session", "json")]
+        supplied = "given", "session", "json", "shared"
+        kept = [p for name, p in (declared | shared).items() if name not in supplied]
         added = [option(name, default=None, annotation=kind) for name, kind in options.items()]
         wrapper.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in (*kept, *added)}

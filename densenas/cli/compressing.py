@@ -7,10 +7,9 @@ import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from enum import StrEnum
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -33,34 +32,42 @@ _OUTPUTS = (
     "classes, tags, embeddings, next-token, detections, upscaling or values. Default: by the model."
 )
 _SIZE = "The size of the pictures, or the length of text, for which to be fast."
+_MOVES = "Only these moves, such as width,heads."
+_WEIGHTS = "The weights of a file.py:name."
 _PROTECT = "A module to leave as it is. Repeatable."
 
+Runtime = Literal["onnx", "openvino"]
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL)]
 Data = Annotated[str, Option("--data", metavar="PATH", help=_DATA)]
-Columns = Annotated[list[str] | None, Option("--column", metavar="NAME", help=_COLUMN)]
 MaxDrop = Annotated[float | None, Option(min=0, metavar="X", help=_MAX_DROP)]
-Outputs = Annotated[str | None, Option(metavar="KIND", help=_OUTPUTS)]
 Samples = Annotated[int, Option(min=1, metavar="N", help="The most samples to take from the data.")]
-InputSize = Annotated[str | None, Option(metavar="WxH", help=_SIZE)]
-Moves = Annotated[str | None, Option(metavar="A,B", help="Only these moves, such as width,heads.")]
-Protect = Annotated[list[str] | None, Option(metavar="NAME", help=_PROTECT)]
-Weights = Annotated[Path | None, Option(metavar="FILE", help="The weights of a file.py:name.")]
-Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
 
 
-class RuntimeName(StrEnum):
-    onnx = "onnx"
-    openvino = "openvino"
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """The options of both commands."""
+
+    column: Annotated[list[str] | None, Option(metavar="NAME", help=_COLUMN)] = None
+    outputs: Annotated[str | None, Option(metavar="KIND", help=_OUTPUTS)] = None
+    input_size: Annotated[str | None, Option(metavar="WxH", help=_SIZE)] = None
+    moves: Annotated[str | None, Option(metavar="A,B", help=_MOVES)] = None
+    protect: Annotated[list[str] | None, Option(metavar="NAME", help=_PROTECT)] = None
+    weights: Annotated[Path | None, Option(metavar="FILE", help=_WEIGHTS)] = None
+    space: ModelSpace = None
+    seed: Annotated[int, Option(min=0, metavar="N", help="The random seed.")] = 0
+    device: Device = "auto"
+    overwrite: Overwrite = False
 
 
 @command()
 def accelerate(
     session: TerminalSession,
+    shared: Shared,
     model: Model,
     data: Data,
     out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
     max_drop: MaxDrop = None,
-    runtime: Annotated[RuntimeName, Option(help="Where the file will run.")] = RuntimeName.onnx,
+    runtime: Annotated[Runtime, Option(help="Where the file will run.")] = "onnx",
     time_limit: Annotated[
         str | None, Option(metavar="TIME", help="Keep the best so far after 90s, 30m or 4h.")
     ] = None,
@@ -71,17 +78,7 @@ def accelerate(
     chart: Annotated[
         Path | None, Option(metavar="FILE", help="Draw each candidate's speed against its quality.")
     ] = None,
-    column: Columns = None,
-    outputs: Outputs = None,
     samples: Samples = 1000,
-    input_size: InputSize = None,
-    moves: Moves = None,
-    protect: Protect = None,
-    weights: Weights = None,
-    space: ModelSpace = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
 ) -> Output:
     """Write the fastest ONNX file within a loss of quality.
 
@@ -92,13 +89,11 @@ def accelerate(
     """
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise DenseNASError(f"--out must be a file that ends in .onnx, which {out} is not.")
-    _require_writable(out, overwrite)
+    _require_writable(out, shared.overwrite)
     if chart:
-        _require_writable(chart, overwrite, "--chart")
+        _require_writable(chart, shared.overwrite, "--chart")
     limit = seconds(time_limit, "--time-limit") if time_limit else None
-    source, batches = _opened(
-        session, model, data, column, samples, seed, input_size, weights, space, exports=True
-    )
+    source, batches = _opened(session, model, data, samples, shared, exports=True)
     from densenas.sources.output_files import annotate_onnx
 
     with _reporting(session):
@@ -107,18 +102,18 @@ def accelerate(
             batches,
             out,
             max_drop=max_drop,
-            runtime=runtime.value,
-            outputs=outputs or source.outputs,
+            runtime=runtime,
+            outputs=shared.outputs or source.outputs,
             samples=samples,
             time_limit=limit,
             cpu=cpu,
             threads=threads,
-            input_size=input_size,
-            moves=moves,
-            protect=protect or (),
+            input_size=shared.input_size,
+            moves=shared.moves,
+            protect=shared.protect or (),
             chart=chart,
-            seed=seed,
-            device=device,
+            seed=shared.seed,
+            device=shared.device,
             callbacks=[session.progress],
         )
     annotate_onnx(out, source)
@@ -130,6 +125,7 @@ def accelerate(
 @command()
 def shrink(
     session: TerminalSession,
+    shared: Shared,
     model: Model,
     data: Data,
     out: Annotated[
@@ -146,18 +142,8 @@ def shrink(
     runtime: Annotated[
         str | None, Option(metavar="NAME", help="Where latency is timed: torch, onnx, openvino.")
     ] = None,
-    column: Columns = None,
-    outputs: Outputs = None,
     samples: Samples = 512,
-    input_size: InputSize = None,
-    moves: Moves = None,
-    protect: Protect = None,
     steps: Annotated[int, Option(min=0, metavar="N", help="Of distillation afterwards.")] = 0,
-    weights: Weights = None,
-    space: ModelSpace = None,
-    seed: Seed = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
 ) -> Output:
     """Prune a trained model to a budget, with no labels.
 
@@ -167,18 +153,17 @@ def shrink(
     """
     if (budget is None) == (max_drop is None):
         raise DenseNASError("Give either a --budget such as 50%, or a --max-drop such as 0.01.")
-    _require_writable(out, overwrite)
+    _require_writable(out, shared.overwrite)
     is_onnx = out.suffix.lower() == ".onnx"
-    rule: dict[str, Any] = {"budget": budget, "cost": cost, "moves": moves, "protect": protect}
+    rule: dict[str, Any] = {"budget": budget, "cost": cost}
+    rule |= {"moves": shared.moves, "protect": shared.protect}
     rule["runtime"] = runtime or ("onnx" if is_onnx and cost == "latency" else None)
-    rule["input_size"] = input_size if cost == "latency" else None
+    rule["input_size"] = shared.input_size if cost == "latency" else None
     rule = {name: value for name, value in rule.items() if value is not None}
     from densenas.shrinking.config import Rule
 
     Rule(**rule)  # refused before a model is downloaded
-    source, batches = _opened(
-        session, model, data, column, samples, seed, input_size, weights, space, exports=is_onnx
-    )
+    source, batches = _opened(session, model, data, samples, shared, exports=is_onnx)
     from densenas.sources.output_files import format_of, write
     from densenas.sources.source import FOLDER
 
@@ -190,13 +175,13 @@ def shrink(
         small = densenas.shrink(
             source.model,
             batches,
-            outputs=outputs or source.outputs,
+            outputs=shared.outputs or source.outputs,
             max_drop=max_drop,
             portable=portable,
             samples=samples,
             steps=steps,
-            seed=seed,
-            device=device,
+            seed=shared.seed,
+            device=shared.device,
             callbacks=[session.progress],
             **rule,
         )
@@ -216,33 +201,24 @@ def _require_writable(out: Path, overwrite: bool, flag: str = "--out") -> None:
 
 
 def _opened(
-    session: TerminalSession,
-    model: str,
-    data: str,
-    columns: list[str] | None,
-    samples: int,
-    seed: int,
-    input_size: str | None,
-    weights: Path | None,
-    space: str | None,
-    *,
-    exports: bool,
+    session: TerminalSession, model: str, data: str, samples: int, shared: Shared, *, exports: bool
 ) -> tuple["ModelSource", Any]:
     """The model and its batches. The data is checked first, since the model may be a download."""
     from densenas.sources.data import sampled_data
 
+    input_size, columns = shared.input_size, shared.column or ()
     sides = re.fullmatch(r"([1-9]\d{0,3})(?:[x×]([1-9]\d{0,3}))?", (input_size or "1").lower())
     if sides is None:
         raise DenseNASError(f"--input-size takes a size such as 640x360, not '{input_size}'.")
     size = (int(sides[1]), int(sides[2] or sides[1])) if input_size else None
     is_code = ".py:" in data or data.endswith(".py")
-    found = None if is_code else sampled_data(Path(data), columns or (), samples, seed, session)
+    found = None if is_code else sampled_data(Path(data), columns, samples, shared.seed, session)
     from densenas.deploy.onnx_graph import require_onnx
     from densenas.sources.opening import open_source, user_data
 
     if exports:
         require_onnx()
-    source = open_source(model, size, weights, space)
+    source = open_source(model, size, shared.weights, shared.space)
     if found is None:
         source.expects = f"like the batches of {Path(data).name}."
     return source, user_data(data) if found is None else source.batches(found)
