@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from densenas.graph.tape import held_tensors
 from densenas.space.relaxing import frames
 from densenas.space.relaxing.calls import Call, Decision, Trace, flatten, map_nested
 from densenas.space.relaxing.runtime import differ
@@ -39,9 +40,7 @@ class Live(torch.SymInt):
     def __bool__(self) -> bool:
         sides = self.call.args if self.call.target is operator.ne else ()
         if sides and all(isinstance(side, Call) and side.target == "size" for side in sides):
-            truth = self.tracker.live(
-                int(self.value), self.tracker.add("call_function", differ, sides)
-            )
+            truth = self.tracker.live(int(self.value), "call_function", differ, *sides)
         else:
             truth = self.tracker.compute(bool, self)
         self.tracker.decide(truth)
@@ -80,9 +79,8 @@ def _recorded(function: Callable, *, reflected: bool = False) -> Callable:
         if not all(isinstance(other, int | float) or _is_numpy(other) for other in others):
             return NotImplemented
         numbers = [other.item() if _is_numpy(other) else other for other in others]
-        return self.tracker.compute(
-            function, *([*numbers, self] if reflected else [self, *numbers])
-        )
+        operands = [*numbers, self] if reflected else [self, *numbers]
+        return self.tracker.compute(function, *operands)
 
     return method
 
@@ -129,16 +127,9 @@ class LiveTexts(Live):
 
 def plain(value: Any) -> Any:
     """`value` with ordinary numbers in place of live ones, or itself if it has none."""
-    found = []
-
-    def unwrap(leaf: Any) -> Any:
-        if type(leaf) not in (Live, LiveTexts):
-            return leaf
-        found.append(leaf)
-        return leaf.value
-
-    unwrapped = map_nested(unwrap, value)
-    return unwrapped if found else value
+    if not flatten(value, Live):
+        return value
+    return map_nested(lambda leaf: leaf.value if isinstance(leaf, Live) else leaf, value)
 
 
 class CallTracker:
@@ -146,8 +137,7 @@ class CallTracker:
         self.trace = trace
         self.running = [""]
         """The paths of the modules that are running, outermost first."""
-        state = [*model.named_parameters(), *model.named_buffers()]
-        self.state = {id(tensor): name for name, tensor in state}
+        self.state = {id(tensor): name for name, tensor in held_tensors(model).items()}
         self.attributes = {
             id(value): f"{path}.{name}".lstrip(".")
             for path, module in model.named_modules()
@@ -198,12 +188,13 @@ class CallTracker:
         storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
         return frozenset(self.allocators[s] for s in storages if s in self.allocators)
 
-    def live(self, value: Any, call: Call) -> Live:
-        return Live(value, call, self)
+    def live(self, value: Any, op: str, target: Any, *args: Any) -> Live:
+        """Adds the call that gave the number `value`."""
+        return Live(value, self.add(op, target, args), self)
 
     def compute(self, function: Callable, *args: Any) -> Live:
         """Arithmetic on live numbers."""
-        return self.live(function(*plain(args)), self.add("call_function", function, args))
+        return self.live(function(*plain(args)), "call_function", function, *args)
 
     def decide(self, number: Live, kind: Decision = Decision.BRANCH, where: str = "") -> None:
         """Notes that what follows holds only while `number` has its present value."""
@@ -231,7 +222,7 @@ class CallTracker:
         self.trace.problems.setdefault(self.running[-1], f"{reason} ({where})")
 
     def _reference(self, value: Any) -> Any:
-        if type(value) in (Live, LiveTexts):
+        if isinstance(value, Live):
             return value.call
         if isinstance(value, Tensor):
             return self.makers.get(value) or self._fetch(value)

@@ -2,38 +2,32 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.nested import map_tensors, tensors
-from densenas.graph.running import arguments, resized
+from densenas.graph.running import resized
 
 
-@dataclass
-class Example:
+class Example(NamedTuple):
     args: tuple
     kwargs: dict[str, Any]
 
-    @classmethod
-    def of(cls, model: nn.Module, example_input: Any) -> Self:
-        example = cls(*arguments(model, example_input))
-        if not example.tensors:
-            raise DenseNASError(
-                "The example input holds no tensor. "
-                "Give a tensor, a tuple of arguments or a dict of keyword arguments."
-            )
-        return example
-
     @property
     def tensors(self) -> list[Tensor]:
-        return list(tensors((self.args, self.kwargs)).values())
+        return list(tensors(self).values())
 
-    def map(self, function: Any) -> "Example":
-        return Example(*map_tensors(function, (self.args, self.kwargs)))
+    @property
+    def shape(self) -> torch.Size:
+        """That of the largest tensor."""
+        return max(self.tensors, key=Tensor.numel).shape
+
+    def cloned(self) -> "Example":
+        return map_tensors(lambda tensor: tensor.detach().clone(), self)
 
     def bind(self, model: nn.Module) -> inspect.BoundArguments:
         signature = inspect.signature(model.forward)
@@ -63,8 +57,7 @@ class Example:
 
     def resized(self, sizes: list[int] | None = None, *, batch: int | None = None) -> "Example":
         """Other values, with the largest tensor at these spatial sizes and the rest to scale."""
-        old = self.sizes
-        old_batch = max(self.tensors, key=Tensor.numel).shape[:1]
+        old_batch, old = self.shape[:1], self.shape[2:]
 
         def resize(tensor: Tensor) -> Tensor:
             shape = list(tensor.shape)
@@ -79,36 +72,31 @@ class Example:
             is_by_sample = is_texts(value) and (len(value),) == old_batch
             return (value * batch)[:batch] if batch and is_by_sample else value
 
-        new = self.map(resize)
+        new = map_tensors(resize, self)
         return Example(tuple(map(repeat, new.args)), {k: repeat(v) for k, v in new.kwargs.items()})
 
     def lengths(self) -> Iterator["Example"]:
         """As sequences of other lengths, along axis 1 or 0. Many models take none of them."""
-        largest = max(self.tensors, key=Tensor.numel).shape
+        largest = self.shape
+
+        def stretch(axis: int, old: int, new: int, x: Tensor) -> Tensor:
+            # A mask has the length twice, but a width may equal it by chance.
+            is_mask = x.shape != largest and x.shape[-2:] == (old, old)
+            axes = (axis, x.ndim - 2, x.ndim - 1) if is_mask else (axis,)
+            sizes = [new if n == old and a in axes else n for a, n in enumerate(x.shape)]
+            return _redrawn(x, sizes)
+
         for axis in (1, 0) if len(largest) > 1 else ():
             old = largest[axis]
             for new in (2 * old + 1, -(-(old + 1) // 32) * 32, old + 1, max(1, old // 2)):
-                # A mask has the length twice, but a width may equal it by chance.
-                def stretch(x: Tensor, axis: int = axis, old: int = old, new: int = new) -> Tensor:
-                    is_mask = x.shape != largest and x.shape[-2:] == (old, old)
-                    sizes = [
-                        new if n == old and (a == axis or (is_mask and a >= x.ndim - 2)) else n
-                        for a, n in enumerate(x.shape)
-                    ]
-                    return _redrawn(x, sizes)
-
-                yield self.map(stretch)
+                yield map_tensors(partial(stretch, axis, old, new), self)
             if len(largest) > 3:  # axis 0 of pictures is the batch
                 return
 
-    @property
-    def sizes(self) -> list[int]:
-        return list(max(self.tensors, key=Tensor.numel).shape[2:])
-
     def probes(self) -> Iterator["Example"]:
         """Inputs likely to take the other side of a branch on size."""
-        even = [-(-size // 32) * 32 for size in self.sizes]
-        if even != self.sizes:
+        even = [-(-size // 32) * 32 for size in self.shape[2:]]
+        if tuple(even) != self.shape[2:]:
             yield self.resized(even, batch=2)
         # These stay odd however often they are halved: the first rounding down, the second up.
         for odd in ([size + (31 if size < 64 else -1) for size in even], [s + 1 for s in even]):
@@ -120,7 +108,7 @@ class Example:
 
     def others(self) -> Iterator["Example"]:
         """Inputs to check a result on, the most telling first."""
-        axes = list(enumerate(self.sizes))
+        axes = list(enumerate(self.shape[2:]))
         yield self.resized([size // 4 * 2 + 3 + 2 * axis for axis, size in axes], batch=2)
         yield self.resized([size // 2 * 2 + 3 + 2 * axis for axis, size in axes], batch=2)
         yield self.resized([size + 32 * (axis == 0) for axis, size in axes], batch=2)

@@ -4,7 +4,6 @@ Only modules that hold or read a concatenation are opened. All others stay whole
 Python live, so most of a model is never traced at all.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ from densenas.space.junction import Junction
 from densenas.space.relaxing.calls import Decision, Trace
 from densenas.space.relaxing.example import Example
 from densenas.space.relaxing.merging import Unexplained, merge
-from densenas.space.relaxing.sites import LAYERS, find_sites
+from densenas.space.relaxing.sites import LAYERS, Site, find_sites
 from densenas.space.relaxing.working_copy import WorkingCopy
 
 
@@ -25,18 +24,17 @@ from densenas.space.relaxing.working_copy import WorkingCopy
 class Explorer:
     replica: WorkingCopy
     example: Example
+    included: Callable[[str], bool]
     excluded: Callable[[str], bool]
-    chosen: Callable[[str], bool]
     skipped: dict[str, str] = field(default_factory=dict)
     untraceable: set[str] = field(default_factory=set)
 
     def run(self) -> tuple[fx.Graph, list[Trace]]:
         """The graph, and the traces that it came from: the example's in eval mode is first."""
         opened = self._survey()
-        while True:
-            traces = self._both_modes(self.example, opened)
-            if not self._adjust(opened, traces):
-                break
+        traces = self._both_modes(opened)
+        while self._adjust(opened, traces):
+            traces = self._both_modes(opened)
         try:
             graph = merge(traces)
         except Unexplained as error:
@@ -48,6 +46,9 @@ class Explorer:
             for probe in self.example.probes():
                 graph = self._widen(traces, probe, opened) or graph
         return graph, traces
+
+    def is_chosen(self, site: Site) -> bool:
+        return self.included(site.name) and not self.excluded(site.name)
 
     def _survey(self) -> set[str]:
         """Traces through all that has submodules, to see which are worth opening."""
@@ -64,13 +65,12 @@ class Explorer:
                 break
         sites, skipped = find_sites(merge([trace]), self.replica.model, trace.uses)
         self.skipped |= skipped
-        unwanted = [site.name for site in sites if not self.chosen(site.name)]
+        unwanted = [site.name for site in sites if not self.is_chosen(site)]
         unwanted += sorted(filter(self.excluded, trace.concatenating))
         self.skipped |= dict.fromkeys(unwanted, "include or exclude leaves it out")
         nodes = [
             node
-            for site in sites
-            if self.chosen(site.name)
+            for site in filter(self.is_chosen, sites)
             for node in (*site.cats(), *(step.node for step in site.steps), site.reader)
         ]
         return {path for node in nodes for path in ancestors(node.meta["call"].scope)} | {""}
@@ -101,11 +101,11 @@ class Explorer:
             for outer in ancestors(path)[1:]
         )
 
-    def _both_modes(self, example: Example, opened: set[str]) -> list[Trace]:
-        evaluating = self.replica.trace(example, opened, training=False)
-        training = self.replica.trace(example, opened, training=True)
+    def _both_modes(self, opened: set[str]) -> list[Trace]:
+        evaluating = self.replica.trace(self.example, opened, training=False)
+        training = self.replica.trace(self.example, opened, training=True)
         if not training.calls:  # BatchNorm cannot train on a single value.
-            training = self.replica.trace(example.resized(batch=2), opened, training=True)
+            training = self.replica.trace(self.example.resized(batch=2), opened, training=True)
         return [evaluating, training] if training.calls else [evaluating]
 
     def _widen(self, traces: list[Trace], probe: Example, opened: set[str]) -> fx.Graph | None:
@@ -124,14 +124,6 @@ class Explorer:
             return None
         traces += new
         return graph
-
-
-def weight_uses(traces: list[Trace]) -> Counter[int]:
-    """The most uses that each parameter and buffer had in one run."""
-    uses: Counter[int] = Counter()
-    for trace in traces:
-        uses |= trace.uses
-    return uses
 
 
 def _path(trace: Trace) -> list:

@@ -3,34 +3,31 @@
 import ast
 import inspect
 import linecache
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from traceback import walk_stack, walk_tb
 from types import FrameType
 
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
+from densenas.errors import first_line
 
 
-def _module(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
-
-
-def is_library(frame: FrameType) -> bool:
-    return _module(frame).startswith(("torch.", "densenas.space.relaxing."))
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("torch.", "densenas.space.relaxing."))
 
 
 def caller() -> FrameType:
     """The innermost frame that is neither PyTorch's nor the tracer's."""
-    return next(frame for frame in _frames() if not is_library(frame))
+    return next(frame for frame, _ in walk_stack(inspect.currentframe()) if not _is_library(frame))
 
 
 def location(frame: FrameType, line: int | None = None) -> str:
     return f"{Path(frame.f_code.co_filename).name}:{line or frame.f_lineno}"
+
+
+def describe(error: Exception) -> str:
+    """The error in a line, with the place in the user's code that it came from."""
+    places = [location(f, line) for f, line in walk_tb(error.__traceback__) if not _is_library(f)]
+    return first_line(error).rstrip(".") + (f" ({places[-1]})" if places else "")
 
 
 def only_checks(frame: FrameType) -> bool:
@@ -58,4 +55,5 @@ def _checking_lines(source: str) -> frozenset[int]:
 
 def within(module: str) -> bool:
     """Whether code of the Python module of that name is running."""
-    return any(_module(frame) == module for frame in _frames())
+    stack = walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == module for frame, _ in stack)

@@ -147,7 +147,7 @@ class Recorder(TorchFunctionMode):
     def _live_numbers(self, result: Any, call: Call) -> Any:
         """Leaves return sizes too, as in `x, (height, width) = self.pad(x)`."""
         if type(result) in (int, float):
-            return self.tracker.live(result, call)
+            return Live(result, call, self.tracker)
         if type(result) not in (tuple, list, torch.Size) or not flatten(result, int | float):
             return result
         parts = [self.tracker.part(call, index) for index in range(len(result))]
@@ -177,7 +177,7 @@ class Recorder(TorchFunctionMode):
 
         def read(method: str, *args: Any) -> Live:
             value = getattr(input, method)(*plain(args))
-            return tracker.live(value, tracker.add("call_method", method, (input, *args)))
+            return tracker.live(value, "call_method", method, input, *args)
 
         if name != "item" and id(input) in tracker.state:
             return getattr(input, name)(*([] if dim is None else [plain(dim)]))

@@ -1,8 +1,8 @@
 """Replaces the layer at each site with a junction."""
 
 import copy
-import operator
 from collections import Counter
+from operator import getitem
 
 import torch
 from torch import fx, nn
@@ -19,25 +19,26 @@ def insert_junctions(
     """Rewrites `graph` to call the returned junctions. With no α yet, they are exact."""
     for cat in {cat for site in sites for cat in site.cats()}:
         _take_sizes_from_a_source(cat)
-    rewriter = _Rewriter(graph, model, uses)
+    planner = _Planner(graph, model, uses)
     # All are planned on the untouched graph, since sites share concatenations and steps.
-    plans = [(site, *rewriter.plan(site)) for site in sites]
-    junctions = {plan[0].name: rewriter.insert(*plan) for plan in plans}
-    rewriter.erase_unread({step.node for site in sites for step in site.steps})
-    return junctions
+    plans = [(site, *planner.plan(site)) for site in sites]
+    for plan in plans:
+        _connect(*plan)
+    _erase_unread(graph, {step.node for site in sites for step in site.steps})
+    return {site.name: junction for site, junction, _, _ in plans}
 
 
-class _Rewriter:
+class _Planner:
     def __init__(self, graph: fx.Graph, model: nn.Module, uses: Counter[int]) -> None:
-        self.model, self.graph, self.uses = model, graph, uses
-        self.position = {node: index for index, node in enumerate(self.graph.nodes)}
+        self.model, self.uses = model, uses
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.writers: dict[fx.Node, list[fx.Node]] = {}
-        for node in self.graph.nodes:
+        for node in graph.nodes:
             for memory in node.meta.get("writes", ()):
                 self.writers.setdefault(memory, []).append(node)
 
-    def plan(self, site: Site) -> tuple[list[fx.Node], dict[str, int], fx.Node | None, list[Step]]:
-        """The sources, their widths by name, the node to slice in their place, the steps."""
+    def plan(self, site: Site) -> tuple[Junction, list[fx.Node], fx.Node | None]:
+        """The junction, its sources, and the node to slice in their place."""
         staying = [i + 1 for i in range(len(site.steps)) if not self._can_move(site, i)]
         first = max(staying, default=0)
         chain = [site.cat, *(step.node for step in site.steps), site.reader]
@@ -47,52 +48,16 @@ class _Rewriter:
         sources = self._sources(site.cat, site, chain)
         nodes = [node for node, _ in sources]
         names = _source_names(nodes, self.model)
+        shape = chain[first].meta["call"].shape
         # After a flatten, one channel is several features.
-        each = chain[first].meta["call"].shape[site.axis] // sum(width for _, width in sources)
+        each = shape[site.axis] // sum(width for _, width in sources)
         widths = {name: width * each for name, (_, width) in zip(names, sources, strict=True)}
-        return nodes, widths, chain[first] if staying else None, site.steps[first:]
-
-    def insert(
-        self,
-        site: Site,
-        sources: list[fx.Node],
-        widths: dict[str, int],
-        sliced: fx.Node | None,
-        steps: list[Step],
-    ) -> Junction:
         layer = self.model.get_submodule(site.name)
-        modules = [module for step in steps for module in _modules(step, layer.training)]
-        rank = len((sliced or site.cat).meta["call"].shape)
-        dim = -1 if isinstance(layer, nn.Linear) and site.axis == rank - 1 else site.axis
+        modules = [each for step in site.steps[first:] for each in _modules(step, layer.training)]
+        dim = -1 if isinstance(layer, nn.Linear) and site.axis == len(shape) - 1 else site.axis
         junction = Junction(widths, layer, steps=modules, dim=dim, searched=False)  # type: ignore[arg-type]
         junction.training = junction.steps.training = layer.training
-        if sliced:
-            with self.graph.inserting_before(site.reader):
-                parts = self.graph.call_function(torch.split, (sliced, [*widths.values()], dim))
-                parts.meta["reads"] = site.reader.meta["reads"]
-                sources = [
-                    self.graph.call_function(operator.getitem, (parts, index))
-                    for index in range(len(widths))
-                ]
-        elif steps:
-            # Where its last step was, so that dropout draws its random numbers in turn.
-            steps[-1].node.append(site.reader)
-        site.reader.args, site.reader.kwargs = (sources,), {}
-        site.reader.meta["reads"] = (parts if sliced else site.cat).meta["reads"]
-        return junction
-
-    def erase_unread(self, steps: set[fx.Node]) -> None:
-        """Layers whose output the original ignored stay: they may draw random numbers."""
-        read_later: set[fx.Node] = set()
-        for node in reversed(self.graph.nodes):
-            if node in steps:
-                needed = bool(node.meta["writes"] & read_later)
-            else:
-                needed = bool(node.meta.get("writes")) or _has_effects(node)
-            if node.users or needed:
-                read_later |= node.meta.get("reads", set())
-            else:
-                self.graph.erase_node(node)
+        return junction, nodes, chain[first] if staying else None
 
     def _can_move(self, site: Site, index: int) -> bool:
         step = site.steps[index]
@@ -126,6 +91,35 @@ class _Rewriter:
             for writer in self.writers.get(memory, ())
             if writer not in chain
         )
+
+
+def _connect(site: Site, junction: Junction, sources: list[fx.Node], whole: fx.Node | None) -> None:
+    reader, graph = site.reader, site.reader.graph
+    if whole:
+        widths = list(junction.sources.values())
+        with graph.inserting_before(reader):
+            parts = graph.call_function(torch.split, (whole, widths, junction.dim))
+            parts.meta["reads"] = reader.meta["reads"]
+            sources = [graph.call_function(getitem, (parts, i)) for i in range(len(widths))]
+    else:
+        reader.meta["reads"] = site.cat.meta["reads"]
+        if site.steps:  # Where its last step was, so that dropout draws its random numbers in turn.
+            site.steps[-1].node.append(reader)
+    reader.args, reader.kwargs = (sources,), {}
+
+
+def _erase_unread(graph: fx.Graph, steps: set[fx.Node]) -> None:
+    """Layers whose output the original ignored stay: they may draw random numbers."""
+    read_later: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in steps:
+            needed = bool(node.meta["writes"] & read_later)
+        else:
+            needed = bool(node.meta.get("writes")) or _has_effects(node)
+        if node.users or needed:
+            read_later |= node.meta.get("reads", set())
+        else:
+            graph.erase_node(node)
 
 
 def _take_sizes_from_a_source(cat: fx.Node) -> None:
@@ -181,7 +175,7 @@ def _name(node: fx.Node, root: nn.Module) -> str:
         options = [option for option in node.all_input_nodes if _is_tensor(option)]
         return _name(options[0], root) if options else "choice"
     whole = node.args[0] if node.args else None
-    if node.target is operator.getitem and isinstance(whole, fx.Node):
+    if node.target is getitem and isinstance(whole, fx.Node):
         part = f"[{node.args[1]}]" if isinstance(node.args[1], int | str) else ""
         return _name(whole, root) + part
     tensors = [argument for argument in node.all_input_nodes if _is_tensor(argument)]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
+from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.junction import Layer
 from densenas.space.relaxing.recorder import CONCATENATIONS
 from densenas.space.relaxing.steps import Step, as_step, has_hooks
 
-_PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-LAYERS = (*_PLAIN, *_TRANSPOSED)
+LAYERS = (*PLAIN_LAYERS, *_TRANSPOSED)
 _FUNCTIONS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d", "linear"), "it is a function, not a layer"),
     **dict.fromkeys(("group_norm", "layer_norm"), "it is not channel-wise"),
@@ -117,7 +117,7 @@ def _obstacle(site: Site, layer: nn.Module, uses: Counter[int]) -> str | None:
 
 
 def _overrides_forward(layer: nn.Module) -> bool:
-    base = next(kind for kind in _PLAIN if isinstance(layer, kind))
+    base = next(kind for kind in PLAIN_LAYERS if isinstance(layer, kind))
     return any(
         name in vars(layer) or getattr(type(layer), name, None) is not getattr(base, name, None)
         for name in ("forward", "_conv_forward")

@@ -1,59 +1,57 @@
 """A private copy of the user's model, to run and trace as often as needed."""
 
-import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import first_line
 from densenas.graph.copying import copied, require_rebuildable
 from densenas.graph.running import devices_of, full_precision, mode, seeded
+from densenas.graph.tape import buffers_restored
 from densenas.graph.trials import guarded
-from densenas.space.relaxing import frames
-from densenas.space.relaxing.call_tracker import CallTracker, LiveTexts
+from densenas.space.relaxing.call_tracker import CallTracker, Live, LiveTexts
 from densenas.space.relaxing.calls import Decision, Trace, flatten
 from densenas.space.relaxing.example import Example, is_texts
+from densenas.space.relaxing.frames import describe
 from densenas.space.relaxing.recorder import Recorder
 from densenas.space.relaxing.stand_ins import live_casts
 
 
 class WorkingCopy:
     def __init__(self, original: nn.Module) -> None:
-        self.model = _copy(original)
+        require_rebuildable(original)
+        self.model = copied(original)
+        for module in self.model.modules():
+            if module._forward_pre_hooks and isinstance(vars(module).get("weight"), Tensor):
+                module.register_forward_hook(_forget_history)
+        _keep_frozen_modes(self.model)
         self.casting: dict[int, dict[str, Any]] = {}
 
     def trace(self, example: Example, opened: Collection[str], *, training: bool) -> Trace:
         """One run. If it fails, the trace has no calls and says where among its problems."""
-        trace = self._trace(example, opened, training)
-        if trace.casting.keys() - self.casting.keys():
-            self.casting |= trace.casting
-            return self.trace(example, opened, training=training)
-        return trace
-
-    def _trace(self, example: Example, opened: Collection[str], training: bool) -> Trace:
         trace = Trace(training)
         tracker = CallTracker(self.model, trace)
-        example = self._bind_inputs(example, tracker)
+        inputs = self._bind_inputs(example.cloned(), tracker)
+        watching = Recorder(tracker, opened).watching(self.model)
         with rehearsal(self.model, training):
             try:
-                with (
-                    live_casts(self.casting.values()),
-                    Recorder(tracker, opened).watching(self.model),
-                ):
-                    output = self.model(*example.args, **example.kwargs)
+                with live_casts(self.casting.values()), watching:
+                    output = self.model(*inputs.args, **inputs.kwargs)
                 tracker.add("output", "output", (output,))
             except Exception as error:  # The model's own code may raise anything.
                 scope = next(path for path in reversed(tracker.running) if path in opened)
                 trace.problems = {scope: f"raises {describe(error)}"}
                 trace.calls.clear()
+        if trace.casting.keys() - self.casting.keys():
+            self.casting |= trace.casting
+            return self.trace(example, opened, training=training)
         return trace
 
     def _bind_inputs(self, example: Example, tracker: CallTracker) -> Example:
-        example = example.map(lambda tensor: tensor.detach().clone())
         tracker.inputs = example.tensors
         named, bound = example.by_name(self.model), example.bind(self.model)
         calls = [tracker.add("placeholder", name, default) for name, (_, default) in named.items()]
@@ -61,13 +59,13 @@ class WorkingCopy:
             tracker.bind(value, call)
             call.where = f"the argument '{name}'"
             if type(value) in (int, float) and name in bound.arguments:
-                bound.arguments[name] = tracker.live(value, call)
+                bound.arguments[name] = Live(value, call, tracker)
             elif is_texts(value) and name in bound.arguments:
                 bound.arguments[name] = LiveTexts(value, call, tracker)
             elif not flatten(value, Tensor):
-                tracker.decide(tracker.live(value, call), Decision.PIN, call.where)
+                tracker.decide(Live(value, call, tracker), Decision.PIN, call.where)
             elif isinstance(value, list | tuple | dict):
-                length = tracker.live(len(value), tracker.add("call_function", len, (call,)))
+                length = tracker.live(len(value), "call_function", len, call)
                 tracker.decide(length, Decision.PIN, call.where)
         return Example(bound.args, bound.kwargs)
 
@@ -75,48 +73,19 @@ class WorkingCopy:
 @contextmanager
 def rehearsal(model: nn.Module, training: bool) -> Iterator[None]:
     """Within it, `model` is in that mode, draws fixed random numbers and keeps no change."""
-    buffers = [
-        (m, n, b, b.clone()) for m in model.modules() for n, b in m.named_buffers(recurse=False)
-    ]
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                stack.callback(setattr, module, name, buffer)  # a forward may assign another
         # Rather than no_grad, which would hide where the model itself uses it.
-        for parameter in learning:
+        for parameter in model.parameters():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
-        with (
-            mode(model, training=training),
-            seeded(0, *devices_of(model)),
-            torch.enable_grad(),
-            full_precision(),
-            guarded(),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        stack.enter_context(buffers_restored(model))
+        stack.enter_context(mode(model, training=training))
+        stack.enter_context(seeded(0, *devices_of(model)))
+        with torch.enable_grad(), full_precision(), guarded(), catch_warnings(action="ignore"):
             yield
-    finally:
-        for parameter in learning:
-            parameter.requires_grad_(True)
-        for module, name, buffer, before in buffers:
-            setattr(module, name, buffer.copy_(before))
-
-
-def describe(error: Exception) -> str:
-    """The error in a line, with the place in the user's code that it came from."""
-    where, traceback = "", error.__traceback__
-    while traceback:
-        if not frames.is_library(traceback.tb_frame):
-            where = f" ({frames.location(traceback.tb_frame, traceback.tb_lineno)})"
-        traceback = traceback.tb_next
-    return first_line(error).rstrip(".") + where
-
-
-def _copy(original: nn.Module) -> nn.Module:
-    require_rebuildable(original)
-    model = copied(original)
-    for module in model.modules():
-        if module._forward_pre_hooks and isinstance(vars(module).get("weight"), Tensor):
-            module.register_forward_hook(_forget_history)
-    _keep_frozen_modes(model)
-    return model
 
 
 def _forget_history(module: nn.Module, *_: Any) -> None:
