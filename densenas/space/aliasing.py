@@ -12,13 +12,7 @@ from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.junction import Junction
 
 _ALLOCATING = {torch.cat, torch.add, operator.add, operator.mul, "add", "mul"}
-_MUTATING_OPERATORS = {
-    operator.setitem,
-    operator.iadd,
-    operator.isub,
-    operator.imul,
-    operator.itruediv,
-}
+_MUTATING_OPERATORS = ("setitem", "iadd", "isub", "imul", "itruediv")
 
 
 def mutates_input(node: fx.Node) -> bool:
@@ -29,7 +23,7 @@ def mutates_input(node: fx.Node) -> bool:
         return getattr(layer, "inplace", False) is True
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     by_name = str(name).endswith("_") and name not in ("and_", "or_", "is_", "not_")
-    return node.target in _MUTATING_OPERATORS or by_name or node.kwargs.get("inplace") is True
+    return name in _MUTATING_OPERATORS or by_name or node.kwargs.get("inplace") is True
 
 
 def protect_sources(module: fx.GraphModule) -> None:
@@ -49,7 +43,7 @@ def protect_sources(module: fx.GraphModule) -> None:
             overwritten.add(memory[node])
 
 
-def held_parameters(module: fx.GraphModule, node: fx.Node) -> list[Tensor]:
+def _held_parameters(module: fx.GraphModule, node: fx.Node) -> list[Tensor]:
     if node.op not in ("call_module", "get_attr"):
         return []
     held = attrgetter(str(node.target))(module)
@@ -60,7 +54,7 @@ def held_parameters(module: fx.GraphModule, node: fx.Node) -> list[Tensor]:
 
 def private_layers(module: fx.GraphModule) -> dict[fx.Node, nn.Module]:
     """The layers whose parameters no other node uses."""
-    held = {node: held_parameters(module, node) for node in module.graph.nodes}
+    held = {node: _held_parameters(module, node) for node in module.graph.nodes}
     uses = Counter(id(parameter) for parameters in held.values() for parameter in parameters)
     return {
         node: module.get_submodule(node.target)

@@ -62,18 +62,14 @@ class Change(Settings):
         return self.model_dump(exclude_defaults=True)
 
 
-def runs_of(mask: np.ndarray) -> list[tuple[int, int]]:
-    """The start and the end of each run of true values."""
-    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
-
-
 def ranges(mask: np.ndarray) -> str | None:
     """
     >>> ranges(np.array([1, 1, 1, 0, 1], bool))
     '0-2,4'
     """
-    return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in runs_of(mask)) or None
+    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
+    runs = zip(edges[::2], edges[1::2], strict=True)
+    return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in runs) or None
 
 
 def spans(text: str | None) -> list[tuple[int, int]]:

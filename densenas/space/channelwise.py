@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import Tensor, nn
 
 # fmt: off
@@ -25,13 +26,8 @@ def select_channels(steps: nn.Sequential, channels: Tensor, total: int) -> nn.Se
 
 def shared_parameters(steps: nn.Sequential) -> int:
     """How many parameters `select_channels` keeps whatever the channels, as a PReLU's one slope."""
-    whole = [
-        step
-        for step in steps
-        if not isinstance(step, NORMS)
-        and not (isinstance(step, nn.PReLU) and step.num_parameters > 1)
-    ]
-    return sum(parameter.numel() for parameter in nn.ModuleList(whole).parameters())
+    without_channels = select_channels(steps, torch.arange(0, device="cpu"), 1)
+    return sum(parameter.numel() for parameter in without_channels.parameters())
 
 
 def _narrow(step: nn.Module, channels: Tensor, total: int, features: int) -> int:

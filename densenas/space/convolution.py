@@ -1,6 +1,7 @@
 """A junction's convolution as a sum over its sources, with quick derivatives of any order."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,12 +16,9 @@ def summed_convolution(
 ) -> Tensor:
     """One convolution a source, so that no concatenation is made, or kept for backward."""
     geometry = layer.stride, layer.padding, layer.dilation, False, [0] * len(layer.stride), 1
-    total = None
-    for source, weight in zip(sources, weights, strict=True):
-        part = Convolution.apply(OUTPUT, geometry, source, weight, None)
-        total = part if total is None else total.add_(part)
-    assert total is not None
-    return add_bias(total, bias)
+    pairs = zip(sources, weights, strict=True)
+    parts = (Convolution.apply(OUTPUT, geometry, source, weight, None) for source, weight in pairs)
+    return add_bias(reduce(Tensor.add_, parts), bias)
 
 
 def add_bias(output: Tensor, bias: Tensor | None) -> Tensor:

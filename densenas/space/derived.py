@@ -13,9 +13,9 @@ from torch import Tensor, fx, nn
 from densenas.graph.copying import copied
 from densenas.graph.layer import PLAIN_LAYERS
 from densenas.space.channelwise import select_channels
-from densenas.space.genotype import Genotype, State, States
+from densenas.space.genotype import Genotype, States
 from densenas.space.host_libraries import adapt_to_library
-from densenas.space.junction import Junction, Layer
+from densenas.space.junction import Conv, Junction
 from densenas.space.origin import mark_origin, notes, origin_of
 from densenas.space.surgery import (
     merge_tokens,
@@ -106,10 +106,8 @@ def _without_junctions(supernet: fx.GraphModule, genotype: Genotype) -> fx.Graph
     junctions = {n: j for n in graph.nodes if isinstance(j := wiring.layer(n), Junction)}
     for node, junction in junctions.items():
         if node in alive:
-            name = str(node.target)
-            kept = states.get(name) or dict.fromkeys(junction.sources, "full")
-            module.set_submodule(name, _plain_layers(junction, kept))
-            _replace(node, junction, kept)
+            kept = states.get(node.target) or dict.fromkeys(junction.sources, "full")
+            _replace(module, node, junction, kept)
     for node in reversed(dead):
         graph.erase_node(node)
     for node in graph.nodes:  # unpickling traces again, and must not step into plain Python
@@ -133,12 +131,11 @@ def untrained(model: nn.Module, genotype: Genotype) -> nn.Module:
         layer = original.layer if isinstance(original, Junction) else original
         if not isinstance(layer, PLAIN_LAYERS):
             continue
-        parts = [module] if type(module) is type(layer) else list(module.children())
-        fan_in = sum(
-            _first_weight(part)[0].numel() for part in parts if isinstance(part, PLAIN_LAYERS)
-        )
-        for part in parts:
-            if isinstance(part, PLAIN_LAYERS) and fan_in != layer.weight[0].numel():
+        inner = [module] if type(module) is type(layer) else module.children()
+        parts = [part for part in inner if isinstance(part, PLAIN_LAYERS)]
+        fan_in = sum(_first_weight(part)[0].numel() for part in parts)
+        if fan_in != layer.weight[0].numel():
+            for part in parts:
                 part.weight.data *= (layer.weight[0].numel() / fan_in) ** 0.5
     return network
 
@@ -148,58 +145,42 @@ def _first_weight(layer: nn.Module) -> Tensor:
     return [part for part in layer.modules() if isinstance(part, PLAIN_LAYERS)][-1].weight
 
 
-def _columns(widths: Sequence[int], states: States, state: State) -> Tensor:
-    """The indices of the channels whose source is in `state`."""
-    chosen = torch.tensor([s == state for s in states.values()], device="cpu")
-    return chosen.repeat_interleave(torch.tensor(widths, device="cpu")).nonzero().flatten()
+def _columns(widths: Sequence[int], chosen: list[bool]) -> Tensor:
+    """The indices of the channels of the chosen sources."""
+    mask = torch.tensor(chosen, device="cpu")
+    return mask.repeat_interleave(torch.tensor(widths, device="cpu")).nonzero().flatten()
 
 
-def _kept(states: States) -> list[State]:
-    both: list[State] = ["full", "pointwise"]
-    return [state for state in both if state in states.values()]
+def _replace(module: fx.GraphModule, node: fx.Node, junction: Junction, states: States) -> None:
+    """By one layer for the full connections and one for the pointwise, each with its steps."""
+    graph, layer, steps = module.graph, junction.layer, junction.steps
+    module.set_submodule(str(node.target), layers := nn.ModuleDict())
 
+    def through(name: str, part: nn.Module, x: fx.Node) -> fx.Node:
+        layers[name] = part
+        return graph.call_module(f"{node.target}.{name}", (x,))
 
-def _plain_layers(junction: Junction, states: States) -> nn.ModuleDict:
-    """One layer for the full connections and one for the pointwise, each with its steps."""
-    layers = nn.ModuleDict()
-    gated, bias = junction.gated_weight().detach(), junction.layer.bias
-    for state in _kept(states):
-        weight = gated[:, _columns(junction.widths, states, state)]
-        layers[state] = resized(junction.layer, weight, bias, pointwise=state == "pointwise")
-        bias = None
-        if len(junction.steps):
-            channels = _columns(list(junction.sources.values()), states, state)
-            layers[f"{state}_steps"] = select_channels(junction.steps, channels, junction.channels)
-    return layers
-
-
-def _replace(node: fx.Node, junction: Junction, states: States) -> None:
-    graph, sources = node.graph, junction_inputs(node)
-    total = None
+    gated, bias = junction.gated_weight().detach(), layer.bias
+    must_copy = junction.copies_sources or any(getattr(step, "inplace", False) for step in steps)
+    total: Any = None
     with graph.inserting_before(node):
-        for state in _kept(states):
-            inputs = [x for x, s in zip(sources, states.values(), strict=True) if s == state]
-            in_place = junction.copies_sources or any(
-                getattr(s, "inplace", 0) for s in junction.steps
-            )
-            if len(inputs) > 1 or in_place:
+        for state in ("full", "pointwise"):
+            chosen = [each == state for each in states.values()]
+            inputs = [x for x, is_in in zip(junction_inputs(node), chosen, strict=True) if is_in]
+            if not inputs:
+                continue
+            x = inputs[0]
+            if len(inputs) > 1 or must_copy:
                 x = graph.call_function(torch.cat, (inputs, junction.dim))
-            else:
-                x = inputs[0]
-            if len(junction.steps):
-                x = graph.call_module(f"{node.target}.{state}_steps", (x,))
-            if state == "pointwise":
-                x = _cropped(x, junction.layer)
-            x = graph.call_module(f"{node.target}.{state}", (x,))
+            if len(steps):
+                kept = _columns(list(junction.sources.values()), chosen)
+                x = through(f"{state}_steps", select_channels(steps, kept, junction.channels), x)
+            is_pointwise = state == "pointwise"
+            if is_pointwise and isinstance(layer, Conv) and (window := centre_window(layer)):
+                x = graph.call_function(operator.getitem, (x, window))
+            weight = gated[:, _columns(junction.widths, chosen)]
+            x = through(state, resized(layer, weight, bias, pointwise=is_pointwise), x)
             total = x if total is None else graph.call_method("add_", (total, x))
-    assert total is not None
+            bias = None
     node.replace_all_uses_with(total)
     graph.erase_node(node)
-
-
-def _cropped(x: fx.Node, layer: Layer) -> fx.Node:
-    assert not isinstance(layer, nn.Linear)
-    if (window := centre_window(layer)) is None:
-        return x
-    index: Any = (..., *window)
-    return x.graph.call_function(operator.getitem, (x, index))

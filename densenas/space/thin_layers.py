@@ -134,11 +134,11 @@ def resized(
     return _layer(layer, weight, bias, thin, geometry)
 
 
-def centre_window(layer: Conv) -> list[slice] | None:
-    """The part of the input that the centre tap meets, if that is not all of it."""
+def centre_window(layer: Conv) -> tuple[Any, ...] | None:
+    """The index of the part of the input that the centre tap meets, if that is not all of it."""
     margins = _centre_margins(layer)
     window = [slice(-margin, margin) if margin < 0 else slice(None) for margin in margins]
-    return window if min(margins) < 0 else None
+    return (..., *window) if min(margins) < 0 else None
 
 
 def thinned(
