@@ -1,21 +1,23 @@
 """The part of a model file that says how to build its network again."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, model_validator
-from safetensors.torch import load_file
+from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.cost import count
-from densenas.graph.nested import tree_leaves
-from densenas.graph.running import seeded
+from densenas.graph.nested import map_tensors, members, tensors, tree_leaves
+from densenas.graph.running import NamedInputs, call, mode, placed_like, quiet_trial, seeded
 from densenas.runs.configuration.spaces import Space
 from densenas.runs.configuration.tasks import plugin_class
-from densenas.runs.model_files.example_inputs import as_arguments, described, without_samples
+from densenas.runs.model_files.weights import load_state, load_weights
 from densenas.runs.results import NetworkSize
 from densenas.settings import Settings
 from densenas.space.derived import extract
@@ -25,6 +27,15 @@ from densenas.space.relaxing.relax import relax
 from densenas.space.wiring import Wiring
 from densenas.tasks.value_range import InRange, ValueRange
 from densenas.training.tensor_files import read_tensors
+
+MAX_INPUT_VALUES = 2**28
+_DTYPES = r"^(bool|bfloat16|float(16|32|64)|u?int(8|16|32|64)|complex(64|128))$"
+_BLANKS: dict[type, Any] = {str: "a", int: 1, float: 1.0}
+
+
+class _Tensor(Settings):
+    shape: list[NonNegativeInt]
+    dtype: Annotated[str, Field(pattern=_DTYPES)]
 
 
 class Blueprint(Settings):
@@ -48,26 +59,26 @@ class Blueprint(Settings):
         if isinstance(values, dict) and (scale := values.pop("scale", None)) is not None:
             plugin = plugin_class()().but(scale=scale)
             _, large = plugin.examples() or ((), ())
-            values |= {"task_options": plugin.space_options(), "cost_inputs": described(large)}
+            values |= {"task_options": plugin.space_options(), "cost_inputs": _described(large)}
         return values
 
     def taking(self, example: Any, cost_example: Any = (), *, relaxed: bool = False) -> Self:
         """A `relaxed` model refuses other values than its example's, which then must stay."""
-        inputs, names = described(example), list(getattr(example, "names", ())) or None
+        inputs, names = _described(example), list(getattr(example, "names", ())) or None
         blueprint = self.but(
-            inputs=inputs, input_names=names, cost_inputs=described(cost_example) or None
+            inputs=inputs, input_names=names, cost_inputs=_described(cost_example) or None
         )
         if all(isinstance(value, Tensor) for value in tree_leaves(example)):
             return blueprint
         model = blueprint.supernet() if relaxed else blueprint.original()
-        return blueprint.but(inputs=without_samples(inputs, names, model))
+        return blueprint.but(inputs=_without_samples(inputs, names, model))
 
     def original(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
         """The network as the space makes it."""
         with seeded(seed):
             model = Space(self.space, self.task_options).build(self.options)
         if weights is not None:
-            _load_weights(model, weights)
+            load_weights(model, weights)
         return InRange(model, *self.value_range) if self.value_range else model
 
     def supernet(self, seed: int = 0, weights: Path | None = None) -> nn.Module:
@@ -111,46 +122,68 @@ class Blueprint(Settings):
         return NetworkSize.counted(genotype, cost, count(dense, example))
 
     def example(self) -> tuple[Any, ...]:
-        return as_arguments(self.inputs, self.input_names)
+        return _arguments(self.inputs, self.input_names)
 
     def cost_example(self, device: str = "meta") -> tuple[Any, ...]:
-        return as_arguments(self.cost_inputs, None, device) if self.cost_inputs else self.example()
+        return _arguments(self.cost_inputs, None, device) if self.cost_inputs else self.example()
 
 
-def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
-        raise DenseNASError(f"The weights in {path} do not fit this network: {cause}") from None
+def _described(value: Any) -> Any:
+    """With each tensor's shape and type in its place."""
+    if isinstance(value, Tensor):
+        return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+    if isinstance(value, str | int | float | None):
+        return value
+    parts = {key: _described(item) for key, item in members(value).items()}
+    if isinstance(value, tuple | list):
+        return list(parts.values())
+    return parts if isinstance(value, Mapping) else {"attributes": parts}
 
 
-def read_state(path: Path) -> Mapping[str, Tensor]:
-    """From a file of weights as any framework writes it."""
-    if not path.is_file():
-        raise DenseNASError(f"There is no weights file at {path}.")
-    try:
-        is_safetensors = path.suffix == ".safetensors"
-        state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except Exception:
-        raise DenseNASError(
-            f"{path} is truncated, or holds more than tensors. Save model.state_dict() again."
-        ) from None
-    # Training frameworks wrap the state; the average of the weights is the one to ship.
-    for key in ("params_ema", "params", "state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping):
-        raise DenseNASError(f"{path} holds no state_dict. Save model.state_dict() instead.")
-    return state
+def _sampled(value: Any, device: str = "cpu") -> Any:
+    """The reverse of `_described`, with random tensors."""
+    if isinstance(value, list):
+        return [_sampled(item, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() != {"shape", "dtype"}:
+        parts = {key: _sampled(item, device) for key, item in value.items()}
+        return SimpleNamespace(**parts["attributes"]) if parts.keys() == {"attributes"} else parts
+    checked = _Tensor(**value)
+    if math.prod(checked.shape) > MAX_INPUT_VALUES:
+        raise DenseNASError(f"An input of shape {checked.shape} is too large.")
+    return torch.rand(checked.shape, device=device).to(getattr(torch, checked.dtype))
 
 
-def _load_weights(model: nn.Module, path: Path) -> None:
-    state = read_state(path)
-    if not state.keys() <= model.state_dict().keys():
-        state = {str(key).removeprefix("module."): value for key, value in state.items()}
-    # A file may hold tied weights under only one of their names.
-    ours = model.state_dict(keep_vars=True)
-    given = {id(ours[name]): x for name, x in state.items() if name in ours}
-    tied = {name: given[id(x)] for name, x in ours.items() if id(x) in given}
-    load_state(model, tied | dict(state), path)
+def _without_samples(inputs: list[Any], names: list[Any] | None, model: nn.Module) -> list[Any]:
+    """Described `inputs`, with the text and numbers of a batch (file names, ids) blanked.
+
+    A value stays only where the model's output depends on it, and text in a list or dict never.
+    """
+
+    def output(arguments: list[Any]) -> list[Tensor]:
+        with seeded(0), mode(model, training=False), torch.no_grad(), quiet_trial():
+            placed = placed_like(model, _arguments(arguments, names))
+            return list(tensors(map_tensors(Tensor.nan_to_num, call(model, placed))).values())
+
+    inputs = [item if isinstance(item, str) else _blanked(item, (str,)) for item in inputs]
+    for index, item in enumerate(inputs):
+        other = [*inputs[:index], _blanked(item, tuple(_BLANKS)), *inputs[index + 1 :]]
+        with suppress(Exception):  # The model may refuse a blank in any way.
+            if other != inputs and all(map(Tensor.equal, output(other), output(inputs))):
+                inputs = other
+    return inputs
+
+
+def _arguments(inputs: list[Any], names: list[Any] | None, device: str = "cpu") -> tuple[Any, ...]:
+    with seeded(0):
+        values = _sampled(inputs, device)
+    return NamedInputs.of(values, names) if names else tuple(values)
+
+
+def _blanked(value: Any, kinds: tuple[type, ...]) -> Any:
+    if isinstance(value, list):
+        return [_blanked(item, kinds) for item in value]
+    if isinstance(value, dict) and value.keys() != {"shape", "dtype"}:
+        return {key: _blanked(item, kinds) for key, item in value.items()}
+    return _BLANKS[type(value)] if type(value) in kinds else value

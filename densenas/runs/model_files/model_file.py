@@ -18,7 +18,7 @@ from densenas.runs import folder, user_code
 from densenas.runs.configuration.overrides import from_file
 from densenas.runs.configuration.tasks import plugin_class
 from densenas.runs.model_files import community, weights
-from densenas.runs.model_files.blueprint import Blueprint, read_state
+from densenas.runs.model_files.blueprint import Blueprint
 from densenas.runs.session import Session
 from densenas.settings import SettingError, Settings
 from densenas.space.derived import Step, mark
@@ -104,7 +104,7 @@ class ModelFile:
             if not community.is_installed():
                 hint = f"For a community upscaler: {community.INSTALL}"
                 raise DenseNASError(f"{error} {hint}") from None
-            if (found := community.recognised(read_state(path))) is None:
+            if (found := community.recognised(weights.read_state(path))) is None:
                 raise DenseNASError(f"{error} spandrel does not know it either.") from None
             model = cls(found[0], Genotype({}), Blueprint(space=community.SPACE, options=found[1]))
         else:

@@ -1,16 +1,16 @@
-"""Rebuilding a saved network from any instance of its class, with or without wrappers."""
+"""Reading weights, and rebuilding a saved network from any instance of its class."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from densenas.errors import DenseNASError
 from densenas.graph.copying import copied
-from densenas.runs.model_files.blueprint import load_state
 from densenas.settings import Settings
 from densenas.space.derived import Step, extract, steps_of
 from densenas.space.junction import searched_junctions
@@ -24,6 +24,45 @@ class UnsavedBuffer(Settings):
 
     dtype: Literal["float32", "float64"]
     values: list[float] | None = None
+
+
+def load_state(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise DenseNASError(f"The weights in {path} do not fit this network: {cause}") from None
+
+
+def read_state(path: Path) -> Mapping[str, Tensor]:
+    """From a file of weights as any framework writes it."""
+    if not path.is_file():
+        raise DenseNASError(f"There is no weights file at {path}.")
+    try:
+        is_safetensors = path.suffix == ".safetensors"
+        state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    except Exception:
+        raise DenseNASError(
+            f"{path} is truncated, or holds more than tensors. Save model.state_dict() again."
+        ) from None
+    # Training frameworks wrap the state; the average of the weights is the one to ship.
+    for key in ("params_ema", "params", "state_dict", "model_state_dict", "model"):
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping):
+        raise DenseNASError(f"{path} holds no state_dict. Save model.state_dict() instead.")
+    return state
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    state = read_state(path)
+    if not state.keys() <= model.state_dict().keys():
+        state = {str(key).removeprefix("module."): value for key, value in state.items()}
+    # A file may hold tied weights under only one of their names.
+    ours = model.state_dict(keep_vars=True)
+    given = {id(ours[name]): x for name, x in state.items() if name in ours}
+    tied = {name: given[id(x)] for name, x in ours.items() if id(x) in given}
+    load_state(model, tied | dict(state), path)
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -61,7 +100,8 @@ def after_steps(model: nn.Module, steps: Iterable[Step], path: Path) -> nn.Modul
         if part is None:
             raise DenseNASError(f"{path} is of a network with a module '{place}'. This has none.")
         # A wrapper that was itself shrunk is in the genotype's paths.
-        while (child := wrapped_child(part)) and not _all_start_with(genotype.changes, child):
+        changed = {at.partition(".")[0] for at in genotype.changes}
+        while (child := wrapped_child(part)) and changed != {child}:
             part = getattr(part, child)
         if genotype.needs_supernet and not searched_junctions(part):
             where = f" as its '{place}'" if place else ""
@@ -71,10 +111,6 @@ def after_steps(model: nn.Module, steps: Iterable[Step], path: Path) -> nn.Modul
             )
         model = copied(model, {id(part): extract(part, genotype, fill=False)})
     return model
-
-
-def _all_start_with(paths: Collection[str], name: str) -> bool:
-    return bool(paths) and all(path.partition(".")[0] == name for path in paths)
 
 
 def wider_buffers(model: nn.Module) -> dict[str, UnsavedBuffer]:
