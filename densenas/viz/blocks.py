@@ -7,9 +7,6 @@ from densenas.errors import DenseNASError, suggestion
 from densenas.graph import paths
 from densenas.space.genotype import Genotype
 
-WHOLE_NETWORK = "network"
-"""The name of the block of junctions that share no module but the model itself."""
-
 
 def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
     """The junctions of each block, by the path of its module, in the order in which blocks end."""
@@ -30,7 +27,8 @@ def group_junctions(genotype: Genotype) -> dict[str, list[str]]:
 
 
 def title(module: str) -> str:
-    return module or WHOLE_NETWORK
+    """Junctions that share no module but the model itself are the block `network`."""
+    return module or "network"
 
 
 def find_block(wanted: str | int, modules: Iterable[str]) -> str:

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from densenas.space.genotype import Genotype, State
-from densenas.viz.blocks import enclosing, relative, sibling, title
-from densenas.viz.flow import Flow, NamesOnly, OutlineFlow
+import networkx as nx
+
+from densenas.graph.paths import ancestors
+from densenas.space.genotype import Genotype, Operation, Outline, State
+from densenas.viz.blocks import enclosing, parent, relative, sibling, title
 
 Role = Literal["input", "searched", "fixed", "unit"]
 """`fixed` is a junction that is not searched; `unit` is any other layer, or group of layers."""
@@ -42,32 +44,43 @@ class Diagram:
 
 
 def diagrams(genotype: Genotype, blocks: dict[str, list[str]]) -> list[Diagram]:
-    flow = OutlineFlow(genotype, genotype.outline) if genotype.outline else NamesOnly(genotype)
-    return [_Block(genotype, flow, *block).diagram() for block in blocks.items()]
+    removed, found = _removed_modules(genotype), []
+    for module, searched in blocks.items():
+        outline = genotype.outline or _outline_from_names(genotype, module, searched, removed)
+        found.append(_Block(genotype, outline, module, searched).diagram())
+    return found
 
 
 class _Block:
-    """Finds the layers of one block. Each is known by the flow's value for it."""
+    """Finds the layers of one block. A value is the place of an operation in the outline."""
 
-    def __init__(self, genotype: Genotype, flow: Flow, module: str, searched: list[str]) -> None:
-        self.genotype, self.flow, self.module = genotype, flow, module
-        self.junctions = flow.members(searched, module)
-        self.layers: dict[Any, DiagramLayer] = {}
-        self.paths: dict[Any, str] = {}
-        self.drawn_as: dict[Any, Any] = {}
+    def __init__(
+        self, genotype: Genotype, outline: Outline, module: str, searched: list[str]
+    ) -> None:
+        self.genotype, self.outline, self.module = genotype, outline, module
+        self.junctions = {
+            name: value
+            for value, operation in enumerate(outline.operations)
+            if (name := operation.junction) is not None
+            and (name in searched or (name not in genotype.junctions and parent(name) == module))
+        }
+        """`searched` and the fixed junctions directly in `module`, in running order."""
+        self.layers: dict[int, DiagramLayer] = {}
+        self.paths: dict[int, str] = {}
+        self.drawn_as: dict[int, int] = {}
         """The layer that stands for each junction, and for each value that a junction reads."""
-        self.by_path: dict[str, Any] = {}
+        self.by_path: dict[str, int] = {}
         self.held = Counter(outer for name in self.junctions for outer in enclosing(name))
-        for name in self.junctions:
-            self._add_junction(name)
+        for name, value in self.junctions.items():
+            self._add_junction(name, value)
 
     def diagram(self) -> Diagram:
-        row = sorted(self.layers, key=self.flow.time)
+        row = sorted(self.layers)
         places = {value: row.index(layer) for value, layer in self.drawn_as.items()}
         links = [link for name in self.junctions for link in self._connections(name, places)]
         for value in row[1:]:
             if self.layers[value].role == "unit":
-                feeds = {places[read] for read in self.flow.feeds(value, places)}
+                feeds = {places[read] for read in self._feeds(value)}
                 links += [Link(place, places[value], "feed") for place in sorted(feeds)]
         reads = Counter(link.reader for link in links)
         first, *rest = self._named_apart(row)
@@ -77,7 +90,7 @@ class _Block:
             first = replace(first, role="input")
         return Diagram(title(self.module), [first, *rest], links)
 
-    def _named_apart(self, row: list[Any]) -> list[DiagramLayer]:
+    def _named_apart(self, row: list[int]) -> list[DiagramLayer]:
         """Layers with the same short name get their whole path, and then a number."""
         labels = Counter(self.layers[value].label for value in row)
         layers, seen = [], Counter[str]()
@@ -88,39 +101,52 @@ class _Block:
             layers.append(replace(layer, label=label + f" ({seen[label]})" * (seen[label] > 1)))
         return layers
 
-    def _connections(self, name: str, places: dict[Any, int]) -> Iterator[Link]:
+    def _connections(self, name: str, places: dict[int, int]) -> Iterator[Link]:
         states, shares = self.genotype.junctions.get(name), self.genotype.shares.get(name, {})
-        sources, reader = self.flow.sources(name), places[self.flow.value(name)]
+        junction = self.junctions[name]
+        sources = self.outline.operations[junction].sources
         for source, value in sources.items():
+            kind: LinkKind = "fixed" if states is None else states[source]
             share = shares.get(source)
             gate = 1.0 if share is None else share * len(sources)
-            yield Link(
-                places[value], reader, "fixed" if states is None else states[source], share, gate
-            )
+            yield Link(places[value], places[junction], kind, share, gate)
 
-    def _add_junction(self, name: str) -> None:
-        path, junction = self._own_module(name, holding=1), self.flow.value(name)
-        for source, value in self.flow.sources(name).items():
+    def _feeds(self, value: int) -> Iterator[int]:
+        """The nearest drawn operations that `value` is computed from."""
+        operations, seen, pending = self.outline.operations, set(), [value]
+        while pending:
+            for read in operations[pending.pop()].inputs:
+                if read in self.drawn_as:
+                    yield read
+                elif read not in seen and not operations[read].reads_shape:
+                    seen.add(read)
+                    pending.append(read)
+
+    def _add_junction(self, name: str, junction: int) -> None:
+        path = self._own_module(name, holding=1)
+        for source, value in self.outline.operations[junction].sources.items():
             if value in self.drawn_as:
                 continue
-            if (earlier := self._earlier_junction(source, value)) is not None:
+            if (earlier := self._earlier_layer(source, value)) is not None:
                 self.drawn_as[value] = earlier
             else:
                 inside = path in enclosing(source)
                 label = relative(source, path) if inside else self._unit_label(source)
-                self._add(value, label, "unit", sibling(source, self.module))
-                self.paths[value] = source
+                self._add(value, label, "unit", source)
         role: Role = "searched" if name in self.genotype.junctions else "fixed"
         self._add(junction, relative(path, self.module), role, name)
-        self.by_path[path], self.paths[junction] = junction, name
+        self.by_path[path] = junction
 
-    def _add(self, value: Any, label: str, role: Role, path: str) -> None:
-        self.layers[value] = DiagramLayer(label, role, self.flow.is_removed(value, path))
-        self.drawn_as[value] = value
+    def _add(self, value: int, label: str, role: Role, path: str) -> None:
+        self.layers[value] = DiagramLayer(label, role, value in self.outline.removed)
+        self.drawn_as[value], self.paths[value] = value, path
 
-    def _earlier_junction(self, source: str, value: Any) -> Any:
-        if (origin := self.flow.origin(value)) in self.drawn_as:
-            return self.drawn_as[origin]
+    def _earlier_layer(self, source: str, value: int) -> int | None:
+        """Found past activations and other steps that have no kernel, or else by name."""
+        while len((step := self.outline.operations[value]).inputs) == 1 and not step.has_kernel:
+            value = step.inputs[0]
+        if value in self.drawn_as:
+            return self.drawn_as[value]
         names = sibling(source, self.module), source
         paths = [path for name in names for path in (name, *enclosing(name))]
         return next((self.by_path[path] for path in paths if path in self.by_path), None)
@@ -134,3 +160,39 @@ class _Block:
         around = (self.module, *enclosing(self.module))
         exclusive = [m for m in enclosing(path) if self.held[m] == holding and m not in around]
         return exclusive[-1] if exclusive else path
+
+
+def _outline_from_names(
+    genotype: Genotype, module: str, searched: list[str], removed: set[str]
+) -> Outline:
+    """Of one block, whose fixed layers are unknown. A source stands where it is first read."""
+    steps: list[tuple[str, Operation]] = []
+    values: dict[str, int] = {}
+    for name in _running_order(genotype, module, searched):
+        for source in genotype.junctions[name]:
+            if source not in values:
+                values[source] = len(steps)
+                steps.append((sibling(source, module), Operation(inputs=())))
+        sources = {source: values[source] for source in genotype.junctions[name]}
+        steps.append((name, Operation(tuple(sources.values()), name, sources)))
+    paths, operations = zip(*steps, strict=True)
+    return Outline(operations, frozenset(n for n, path in enumerate(paths) if path in removed))
+
+
+def _running_order(genotype: Genotype, module: str, searched: list[str]) -> list[str]:
+    """Each after the siblings that it reads, since an editor may have sorted the file."""
+    reads = nx.DiGraph()
+    reads.add_nodes_from(searched)
+    for name in searched:
+        siblings = (sibling(source, module) for source in genotype.junctions[name])
+        reads.add_edges_from((other, name) for other in siblings if other in reads)
+    if not nx.is_directed_acyclic_graph(reads):
+        return searched
+    return list(nx.lexicographical_topological_sort(reads, key=searched.index))
+
+
+def _removed_modules(genotype: Genotype) -> set[str]:
+    """The removed junctions, and the modules that hold no others."""
+    kept = genotype.junctions.keys() - genotype.removed
+    around_kept = {path for name in kept for path in ancestors(name)}
+    return {path for name in genotype.removed for path in ancestors(name)} - around_kept
