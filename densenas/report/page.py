@@ -18,7 +18,7 @@ from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut, Metric
 from densenas.text import amount, counted, short_names, worded
 from densenas.viz.blocks import group_junctions, relative, title
-from densenas.viz.graphs import each_and_all, layers_picture
+from densenas.viz.graphs import block_pictures, layer_pictures
 
 MOST_POINTS = 40
 _MEDIA = {"svg": "image/svg+xml", "png": "image/png"}
@@ -42,13 +42,10 @@ def page(
         genotype = model.blueprint.outlined(genotype)
     if derived and derived.layers and derived.changes:
         with contents.leaving_out("the layers, which could not be drawn", DenseNASError):
-            kept = derived.drawable()
-            totals = {m: (kept.cost[m], kept.dense_cost[m]) for m in ("params", "multi_adds")}
-            files |= {f"layers.{k}": v for k, v in layers_picture(kept.layers, totals).items()}
+            files |= layer_pictures(derived.drawable())
     if genotype:
         with contents.leaving_out("the graphs, which could not be drawn", DenseNASError):
-            each, files["blocks.pdf"] = each_and_all(genotype)
-            files |= {f"block-{number}.svg": file for number, file in enumerate(each, 1)}
+            files |= block_pictures(genotype)
     if model and crops is not False:
         is_shown = crops or not contents.plugin.shows_private_samples()
         task = contents.run.task if contents.run and is_shown else None

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
 
+import densenas
 from densenas.errors import DenseNASError
 from densenas.files import atomic
 from densenas.space.genotype import Genotype
@@ -15,8 +15,8 @@ from densenas.viz.blocks import find_block, group_junctions, names_within
 from densenas.viz.canvas import Canvas, Point, picture_format
 from densenas.viz.diagram import diagrams
 from densenas.viz.grid import draw_blocks
-from densenas.viz.render import render, render_all
-from densenas.viz.tables import Kept, KeptLayer, draw_changes, draw_layers
+from densenas.viz.render import render
+from densenas.viz.tables import draw_changes, draw_layers
 
 FORMATS = ("svg", "png", "pdf", "dot")
 DPI = 192
@@ -24,19 +24,6 @@ PAGE_PIXELS = 2400
 """A PNG is no wider than this, while its text stays legible."""
 MAX_PIXELS = 20e6
 MAX_SIDE = 16_000
-
-
-class Plottable(Protocol):
-    """A `Derivation`."""
-
-    @property
-    def layers(self) -> Sequence[KeptLayer]: ...
-    @property
-    def genotype(self) -> Genotype: ...
-    @property
-    def cost(self) -> Any: ...
-    @property
-    def dense_cost(self) -> Any: ...
 
 
 class Svg(str):
@@ -47,7 +34,7 @@ class Svg(str):
 
 
 def plot(
-    subject: Genotype | Plottable,
+    subject: "Genotype | densenas.Derivation",
     out: str | PathLike[str] | None = None,
     block: str | int | None = None,
 ) -> Svg | None:
@@ -81,38 +68,38 @@ def plot(
         size = _draw_genotype(canvas, subject, block)
     else:
         size = _draw_result(canvas, subject, block)
-    if out is not None:
-        picture = _encode(canvas.graph.source, size, picture_format(Path(out), FORMATS))
-        with atomic(Path(out)) as partial:
-            partial.write_bytes(picture)
-        return None
-    document = render(canvas.graph.source, "svg").decode()
-    return Svg(document[document.index("<svg") :])
+    if out is None:
+        document = _encode(canvas.graph.source, size, "svg").decode()
+        return Svg(document[document.index("<svg") :])
+    picture = _encode(canvas.graph.source, size, picture_format(Path(out), FORMATS))
+    with atomic(Path(out)) as partial:
+        partial.write_bytes(picture)
+    return None
 
 
-def each_and_all(genotype: Genotype) -> tuple[list[bytes], bytes]:
-    """An SVG of each block, and one PDF of them all."""
+def block_pictures(genotype: Genotype) -> dict[str, bytes]:
+    """One PDF of all blocks and an SVG of each, by their file names."""
     drawn = diagrams(genotype, group_junctions(genotype))
-    canvases = [Canvas() for _ in range(len(drawn) + 1)]
-    for canvas, shown in zip(canvases, [*([diagram] for diagram in drawn), drawn], strict=True):
-        draw_blocks(canvas, shown)
-    *blocks, whole = _svgs_and_pdf(canvases[:-1], canvases[-1])
-    return blocks, whole
+    shown = {"blocks.pdf": drawn} | {f"block-{n}.svg": [one] for n, one in enumerate(drawn, 1)}
+    canvases = {name: Canvas() for name in shown}
+    for name, canvas in canvases.items():
+        draw_blocks(canvas, shown[name])
+    return _undated(canvases)
 
 
-def layers_picture(
-    layers: Sequence[KeptLayer], totals: Mapping[str, Kept] | None = None
-) -> dict[str, bytes]:
-    """What each layer kept, as `svg` and `pdf`. `totals` is as for `draw_layers`."""
-    draw_layers(canvas := Canvas(), layers, totals)
-    return dict(zip(("svg", "pdf"), _svgs_and_pdf([canvas], canvas), strict=True))
+def layer_pictures(result: "densenas.Derivation") -> dict[str, bytes]:
+    """What each layer kept, as SVG and PDF, by their file names."""
+    _draw_result(canvas := Canvas(), result, None)
+    return _undated({"layers.svg": canvas, "layers.pdf": canvas})
 
 
-def _svgs_and_pdf(svgs: Sequence[Canvas], pdf: Canvas) -> list[bytes]:
-    wanted = [(canvas.graph.source, "svg") for canvas in svgs]
-    *pictures, last = render_all([*wanted, (pdf.graph.source, "pdf")])
-    # Undated, so that the same graph gives the same bytes. Spaces keep the PDF's offsets right.
-    return [*pictures, re.sub(rb"/CreationDate \(.*?\)", lambda date: b" " * len(date[0]), last)]
+def _undated(canvases: Mapping[str, Canvas]) -> dict[str, bytes]:
+    """So that the same graph gives the same bytes. Spaces keep a PDF's offsets right."""
+    files = render({name: canvas.graph.source for name, canvas in canvases.items()})
+    return {
+        name: re.sub(rb"/CreationDate \(.*?\)", lambda date: b" " * len(date[0]), file)
+        for name, file in files.items()
+    }
 
 
 def _draw_genotype(canvas: Canvas, genotype: Genotype, block: str | int | None) -> Point:
@@ -129,7 +116,7 @@ def _draw_genotype(canvas: Canvas, genotype: Genotype, block: str | int | None) 
     return max(width, table[0], 200), max(height + table[1], 20)
 
 
-def _draw_result(canvas: Canvas, result: Plottable, block: str | int | None) -> Point:
+def _draw_result(canvas: Canvas, result: "densenas.Derivation", block: str | int | None) -> Point:
     if not hasattr(result, "layers"):
         kind = type(result).__name__
         raise DenseNASError(f"plot takes a genotype, or what shrink or derive gave, not a {kind}.")
@@ -146,9 +133,12 @@ def _draw_result(canvas: Canvas, result: Plottable, block: str | int | None) -> 
 def _encode(dot: str, size: Point, format: str) -> bytes:
     if format == "dot":
         return dot.encode()
-    if format != "png":
-        return render(dot, format)
-    width, height = (side / 72 for side in size)
-    dpi = min(DPI, max(DPI / 2, PAGE_PIXELS / width))
-    dpi = min(dpi, math.sqrt(MAX_PIXELS / (width * height)), MAX_SIDE / max(width, height))
-    return render(dot, format, dpi)
+    dpi = _dpi(*(side / 72 for side in size)) if format == "png" else 72
+    name = f"picture.{format}"
+    return render({name: dot}, dpi)[name]
+
+
+def _dpi(width: float, height: float) -> float:
+    """For a PNG of this many inches."""
+    legible = min(DPI, max(DPI / 2, PAGE_PIXELS / width))
+    return min(legible, math.sqrt(MAX_PIXELS / (width * height)), MAX_SIDE / max(width, height))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from densenas.viz import style
 from densenas.viz.canvas import Canvas, Point, literal, text_width
 from densenas.viz.diagram import Diagram, DiagramLayer, Link
-from densenas.viz.routing import BOX_HEIGHT, CELL, FONT_SIZE, Grid, Route, Row, line
+from densenas.viz.routing import BOX_HEIGHT, CELL, FONT_SIZE, Grid, Row, line
 
 PADDING = 20
 HEADER = 60
@@ -84,15 +84,21 @@ def _columns(cards: int, width: float, height: float) -> int:
 
 
 def _draw_row(canvas: Canvas, diagram: Diagram, row: Row, origin: Point) -> None:
+    def moved(point: Point) -> Point:
+        return origin[0] + point[0], origin[1] + point[1]
+
     boxes = [
-        _draw_layer(canvas, layer, (origin[0] + centre, origin[1]), (width, BOX_HEIGHT))
+        _draw_layer(canvas, layer, moved((centre, 0)), (width, BOX_HEIGHT))
         for layer, centre, width in zip(diagram.layers, row.centres, row.widths, strict=True)
     ]
     for link in diagram.links:
-        tooltip = _tooltip(diagram, link)
-        faded = style.LINKS["cut"] if diagram.layers[link.reader].removed else {}
-        ends = boxes[link.source], boxes[link.reader]
-        _draw_link(canvas, ends, link, row.routes[link], origin, tooltip=tooltip, **faded)
+        route = row.routes[link]
+        look = {"class": link.kind, "tooltip": _tooltip(diagram, link), **style.LINKS[link.kind]}
+        look |= {"penwidth": f"{route.pen:.2f}", "arrowsize": f"{route.arrow / 14:.2f}"}
+        if diagram.layers[link.reader].removed:
+            look |= style.LINKS["cut"]
+        path, tip = [moved(point) for point in route.path], route.tip and moved(route.tip)
+        canvas.curve(boxes[link.source], boxes[link.reader], path, tip, **look)
 
 
 def _draw_grid(canvas: Canvas, diagram: Diagram, corner: Point) -> None:
@@ -123,18 +129,6 @@ def _draw_layer(canvas: Canvas, layer: DiagramLayer, centre: Point, size: Point)
     if layer.role == "unit":
         attributes["style"] = attributes["style"].replace("rounded,", "")
     return canvas.box(centre, size, layer.label, fontsize=str(FONT_SIZE), **attributes)
-
-
-def _draw_link(
-    canvas: Canvas, ends: tuple[str, str], link: Link, route: Route, origin: Point, **extra: str
-) -> None:
-    def moved(point: Point) -> Point:
-        return origin[0] + point[0], origin[1] + point[1]
-
-    pen = {"penwidth": f"{route.pen:.2f}", "arrowsize": f"{route.arrow / 14:.2f}"}
-    attributes = {"class": link.kind, **style.LINKS[link.kind], **pen, **extra}
-    tip = None if route.tip is None else moved(route.tip)
-    canvas.curve(*ends, [moved(point) for point in route.path], tip, **attributes)
 
 
 def _draw_legend(canvas: Canvas, diagrams: Sequence[Diagram], start: Point) -> None:

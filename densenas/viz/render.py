@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,11 +13,11 @@ from densenas.errors import DenseNASError
 
 _PROGRAM = """
 import sys, pygraphviz
-folder, dpi, *formats = sys.argv[1:]
-for number, format in enumerate(formats):
-    graph = pygraphviz.AGraph(f"{folder}/{number}.dot")
+folder, dpi, *names = sys.argv[1:]
+for name in names:
+    graph = pygraphviz.AGraph(f"{folder}/{name}.dot")
     graph.graph_attr["dpi"] = dpi
-    open(f"{folder}/{number}", "wb").write(graph.draw(format=format, prog="nop2"))
+    open(f"{folder}/{name}", "wb").write(graph.draw(format=name.split(".")[-1], prog="nop2"))
 """
 
 _FONTS = """<fontconfig>
@@ -28,27 +28,26 @@ _FONTS = """<fontconfig>
 </fontconfig>"""
 
 
-def render(dot: str, format: str, dpi: float = 72) -> bytes:
-    return render_all([(dot, format)], dpi)[0]
+def render(dots: Mapping[str, str], dpi: float = 72) -> dict[str, bytes]:
+    """Each DOT text in the format that its file name ends in.
 
-
-def render_all(pictures: Sequence[tuple[str, str]], dpi: float = 72) -> list[bytes]:
-    """Each DOT text in its format. Renders in a child process, since fontconfig reads its settings
-    from the environment, once, and it and Graphviz write warnings straight to standard error."""
+    Renders in a child process, since fontconfig reads its settings from the environment, once, and
+    it and Graphviz write warnings straight to standard error.
+    """
     with TemporaryDirectory() as folder:
-        for number, (dot, _) in enumerate(pictures):
-            Path(folder, f"{number}.dot").write_text(dot, encoding="utf-8")
-        fonts, formats = Path(folder, "fonts.conf"), [format for _, format in pictures]
+        for name, dot in dots.items():
+            Path(folder, f"{name}.dot").write_text(dot, encoding="utf-8")
+        fonts = Path(folder, "fonts.conf")
         fonts.write_text(_font_settings(), encoding="utf-8")
         child = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM, folder, f"{dpi:.0f}", *formats],
+            [sys.executable, "-P", "-c", _PROGRAM, folder, f"{dpi:.0f}", *dots],
             env={**os.environ, "FONTCONFIG_FILE": str(fonts)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
         if child.returncode:
             raise _failure(child.stderr.decode(errors="replace"), child.returncode)
-        return [Path(folder, str(number)).read_bytes() for number in range(len(pictures))]
+        return {name: Path(folder, name).read_bytes() for name in dots}
 
 
 def _font_settings() -> str:

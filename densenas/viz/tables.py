@@ -128,9 +128,9 @@ def _remarks(layer: KeptLayer, reasons: list[str]) -> str:
     parts = ["fewer heads"] * ("heads" in layer.moves)
     parts += [f"{layer.pointwise} pointwise"] * bool(layer.pointwise)
     parts += [f"rank {layer.rank}"] * bool(layer.rank)
-    return ", ".join(
-        [*parts, f"pinned {reasons.index(layer.pinned) + 1}"] if layer.pinned else parts
-    )
+    if layer.pinned:
+        parts.append(f"pinned {reasons.index(layer.pinned) + 1}")
+    return ", ".join(parts)
 
 
 def _shortened(names: list[str]) -> tuple[str, list[str]]:
@@ -188,10 +188,8 @@ def _draw(
 def _draw_cell(canvas: Canvas, cell: _Cell, start: Point, name: str) -> None:
     left, y = start
     if cell.bar is not None:
-        for share, colour, kind in [
-            (cell.bar[1], style.FAINT, "was"),
-            (cell.bar[0], style.BLUE, "kept"),
-        ]:
+        kept, before = cell.bar
+        for share, colour, kind in [(before, style.FAINT, "was"), (kept, style.BLUE, "kept")]:
             if share:
                 look = {"tooltip": literal(f"{name}: {cell.text}"), "class": kind}
                 canvas.patch(start, (max(BAR * share, 0.5), 8), colour, **look)

@@ -7,7 +7,7 @@ from torch import nn
 
 import densenas
 from densenas import DenseNASError, Genotype
-from densenas.viz.graphs import layers_picture
+from densenas.viz.graphs import layer_pictures
 
 SVG = "{http://www.w3.org/2000/svg}"
 TITLE = "{http://www.w3.org/1999/xlink}title"
@@ -97,7 +97,7 @@ def test_a_genotype_with_no_junction_lists_its_changes(shrunk):
 
 
 def test_the_report_s_pictures_repeat_exactly(shrunk):
-    assert layers_picture(shrunk.layers) == layers_picture(shrunk.layers)
+    assert layer_pictures(shrunk) == layer_pictures(shrunk)
 
 
 def test_no_line_is_empty_since_graphviz_may_crash_on_one(tmp_path, shrunk):
