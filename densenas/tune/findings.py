@@ -2,15 +2,13 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from densenas.files import write_text
 from densenas.runs.configuration.config import as_yaml
 from densenas.stored import JsonFile, header, write_json
+from densenas.tune.history import history_chart, pareto_front
 from densenas.tune.study import Study, Trial
 from densenas.tune.study_spec import StudySpec
-from densenas.viz.charts import TrialPoint, history_chart
-from densenas.viz.history import pareto_front
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def recommend(front: list[Trial]) -> tuple[Trial, str]:
 def _findings(trials: list[Trial], plan: StudySpec) -> Findings:
     task, best, picked_as = plan.run.task, None, None
     first_with = {t.scores: t for t in reversed(trials) if t.state == "complete"}
-    unbeaten = pareto_front(_points(trials), task.higher_is_better)
+    unbeaten = pareto_front(trials, task.higher_is_better)
     front = [first_with[quality, params] for params, quality in unbeaten]
     if front and plan.max_params:
         best, front = front[-1], []
@@ -94,13 +92,8 @@ def _write_files(findings: Findings, folder: Path, plan: StudySpec) -> None:
     for name in findings.charts:
         history_chart(
             folder / name,
-            _points(findings.trials),
+            findings.trials,
             metric_label=f"Validation {metric}",
             higher_is_better=findings.higher_is_better,
             size_limit=findings.max_params,
         )
-
-
-def _points(trials: list[Trial]) -> list[TrialPoint]:
-    ended: list[Any] = [trial for trial in trials if trial.state != "running"]
-    return [TrialPoint(trial.number, trial.state, trial.quality, trial.params) for trial in ended]

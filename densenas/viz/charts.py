@@ -4,11 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.ticker import MaxNLocator
-
 from densenas.viz.figure import DASHED, chart, describe, note
-from densenas.viz.history import TrialPoint as TrialPoint
-from densenas.viz.history import draw_best, draw_pareto, draw_trials
 from densenas.viz.style import BLUE, INK, MUTED, short_number
 
 
@@ -65,29 +61,3 @@ def speed_chart(
         axes.margins(0.06, 0.08)
         describe(axes, "Each candidate, with the end of its 90% interval", *labels)
         figure.legend(loc="outside right center")
-
-
-def history_chart(
-    out: Path,
-    trials: Sequence[TrialPoint],
-    *,
-    metric_label: str,
-    higher_is_better: bool,
-    size_limit: int | None,
-) -> None:
-    """Draws quality by trial and quality against size, as .svg, .png or .pdf."""
-    with chart(out, 11, 4.8) as figure:
-        by_trial, by_size = figure.subplots(1, 2, sharey=True)
-        draw_trials(by_trial, by_size, trials, size_limit)
-        draw_best(by_trial, trials, higher_is_better, size_limit)
-        draw_pareto(by_size, trials, higher_is_better)
-        if size_limit is not None:
-            label = f"limit, {short_number(size_limit)}"
-            by_size.axvline(size_limit, color=MUTED, lw=1, ls=DASHED, label=label, gid="limit")
-        by_trial.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        by_trial.margins(y=0.14)
-        by_size.xaxis.set_major_formatter(lambda value, _: short_number(value))
-        describe(by_trial, "Quality by trial", "Trial", metric_label)
-        describe(by_size, "Quality against size", "Parameters", "")
-        if trials:
-            figure.legend(loc="outside lower center", ncols=8, columnspacing=1.6)

@@ -4,17 +4,18 @@ import matplotlib
 import pytest
 
 from densenas import DenseNASError
-from densenas.viz.charts import TrialPoint, front_chart, history_chart
-from densenas.viz.history import pareto_front
+from densenas.tune.history import history_chart, pareto_front
+from densenas.tune.study import Trial
+from densenas.viz.charts import front_chart
 
 TRIALS = [
-    TrialPoint(0, "complete", 31.0, 4000),
-    TrialPoint(1, "complete", 35.0, 9000),
-    TrialPoint(2, "failed", None, None),
-    TrialPoint(3, "complete", 33.0, 3000),
-    TrialPoint(4, "pruned", 34.0, 1000),
-    TrialPoint(5, "complete", 32.0, 2000),
-    TrialPoint(6, "complete", math.nan, 500),
+    Trial(0, {}, "complete", 4000, 31.0),
+    Trial(1, {}, "complete", 9000, 35.0),
+    Trial(2, {}, "failed", None, None),
+    Trial(3, {}, "complete", 3000, 33.0),
+    Trial(4, {}, "pruned", 1000, 34.0),
+    Trial(5, {}, "complete", 2000, 32.0),
+    Trial(6, {}, "complete", 500, math.nan),
 ]
 
 
