@@ -36,7 +36,7 @@ def page(
     model, derived = contents.model_file, contents.derived
     # A derivation is counted in the run's own shape, which the model's may not be.
     size = model.blueprint.size(model.genotype) if model and contents.is_reshaped else derived
-    files = Charts(contents, key, metric, validation, size).files()
+    files = Charts(contents, key, metric, validation).files(size)
     genotype, panels = derived.genotype if derived and derived.junctions else None, []
     if genotype and model:  # whose blueprint adds the layers that are fixed
         genotype = model.blueprint.outlined(genotype)

@@ -2,38 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from densenas.report.contents import Contents, Record
 from densenas.report.scores import Board
 from densenas.runs.results import NetworkSize
 from densenas.tasks.plugin import Metric
 from densenas.viz.canvas import Point
-from densenas.viz.curves import Curve, curves_chart, shares_chart
 from densenas.viz.figure import Files
-from densenas.viz.tradeoffs import leads_chart, size_chart
+from densenas.viz.report_charts import Curve, curves_chart, leads_chart, shares_chart, size_chart
 
 MOST_TRAININGS = 5
 
 
-@dataclass(frozen=True)
 class Charts:
     """Each method gives a chart's files, or None where the run has nothing to put in it."""
 
-    contents: Contents
-    key: str
-    metric: Metric
-    validation: Board | None
-    size: NetworkSize | None
+    def __init__(
+        self, contents: Contents, key: str, metric: Metric, validation: Board | None
+    ) -> None:
+        self.contents, self.key, self.metric = contents, key, metric
+        self._label = f"Validation {metric.label}{' against the teacher' * contents.distils}"
+        baselines = validation.baseline if validation else {}
+        self._baseline = next(((name, scores[key]) for name, scores in baselines.items()), None)
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, size: NetworkSize | None) -> dict[str, bytes]:
         scores, losses = list(self._curves(self._score)), list(self._curves(lambda r: r["loss"]))
         charts = {
             "validation": curves_chart(scores, self._label, self._baseline) if scores else None,
             "loss": curves_chart(losses, "Training loss") if losses else None,
             "search": self.search_curve(),
             "shares": self.shares(),
-            "size": self.size_against_quality(),
+            "size": self.size_against_quality(size),
             "controls": self.controls(),
         }
         return {f"{n}.{kind}": file for n in charts for kind, file in (charts[n] or {}).items()}
@@ -52,7 +51,7 @@ class Charts:
         moved = [(record["step"], record["shares"]) for record in history]
         return shares_chart(moved, derived.junctions if derived else {})
 
-    def size_against_quality(self) -> Files | None:
+    def size_against_quality(self, model_size: NetworkSize | None) -> Files | None:
         """On the search's task settings and data, or else on the model's."""
         contents, key = self.contents, self.key
         basis = contents.basis(contents.identity if contents.search else contents.model_identity)
@@ -71,8 +70,8 @@ class Charts:
                 size, quality = point["params"], point["metrics"][key]
                 points["each budget, not retrained"].append((size, quality))
         shown = contents.basis(contents.model_identity) == basis
-        if shown and self.size and contents.metrics:
-            points["this model"].append((self.size.params, contents.metrics[key]))
+        if shown and model_size and contents.metrics:
+            points["this model"].append((model_size.params, contents.metrics[key]))
         if len({point for kind in points.values() for point in kind}) < 2:
             return None
         return size_chart(points, self._label, self._baseline if shown else None)
@@ -82,15 +81,6 @@ class Charts:
         leads = {r["name"]: (r["lead"]["mean"], r["lead"]["interval"]) for r in rows if r["lead"]}
         label = f"Lead of the searched wiring, {self.metric.label}"
         return leads_chart(leads, label) if leads else None
-
-    @property
-    def _label(self) -> str:
-        return f"Validation {self.metric.label}{' against the teacher' * self.contents.distils}"
-
-    @property
-    def _baseline(self) -> tuple[str, float] | None:
-        found = self.validation.baseline if self.validation else {}
-        return next(((name, metrics[self.key]) for name, metrics in found.items()), None)
 
     def _score(self, record: Record) -> float | None:
         """A teacher's perfect score against itself would flatten the rest."""

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from densenas.tune.study import Trial
-from densenas.viz.figure import DASHED, chart, describe, note
+from densenas.viz.figure import REFERENCE, chart, describe, note
 from densenas.viz.style import BLUE, INK, MUTED, ORANGE, RULE, short_number
 
 _STRIP = 0.06
@@ -54,7 +54,7 @@ def history_chart(
             by_size.step(*zip(*front, strict=True), label="Pareto front", **look)
         if size_limit is not None:
             label = f"limit, {short_number(size_limit)}"
-            by_size.axvline(size_limit, color=MUTED, lw=1, ls=DASHED, label=label, gid="limit")
+            by_size.axvline(size_limit, label=label, gid="limit", **REFERENCE)
         by_trial.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         by_trial.margins(y=0.14)
         by_size.xaxis.set_major_formatter(lambda value, _: short_number(value))

@@ -1,10 +1,10 @@
-"""Charts of size against quality, and of a tuning study."""
+"""Charts of size or speed against quality, which are saved as files."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from densenas.viz.figure import DASHED, chart, describe, note
+from densenas.viz.figure import REFERENCE, chart, describe, note
 from densenas.viz.style import BLUE, INK, MUTED, short_number
 
 
@@ -20,7 +20,7 @@ def front_chart(
     front = sorted({point for point in points if all(map(math.isfinite, point))})
     with chart(out, 7.5, 4.6) as figure:
         axes = figure.subplots()
-        axes.axhline(dense[1], color=MUTED, lw=1, ls=DASHED)
+        axes.axhline(dense[1], **REFERENCE)
         costs, qualities = [cost for cost, _ in front], [quality for _, quality in front]
         axes.plot(costs, qualities, "o-", color=BLUE, mec="white", ms=8, lw=2, gid="front")
         axes.plot(*dense, "D", color=INK, mec="white", ms=9, gid="dense")
@@ -49,7 +49,7 @@ def speed_chart(
     top = 2.5 * limit or 1.0  # One ruined candidate would flatten all the others.
     with chart(out, 9.5, 4.6) as figure:
         axes = figure.subplots()
-        axes.axhline(limit, color=MUTED, lw=1, ls=DASHED, label="max_drop", gid="limit")
+        axes.axhline(limit, label="max_drop", gid="limit", **REFERENCE)
         for number, (name, speed, loss, bound) in enumerate(points):
             colour = BLUE if number == chosen else INK if bound <= limit else MUTED
             low, high = (min(top, x) for x in (loss, bound))

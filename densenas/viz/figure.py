@@ -16,7 +16,8 @@ from densenas.viz import style
 from densenas.viz.canvas import Point, picture_format, printable
 
 FORMATS = ("svg", "png", "pdf")
-DASHED = (0, (4, 3))
+REFERENCE: dict[str, Any] = {"color": style.MUTED, "lw": 1, "ls": (0, (4, 3))}
+"""The look of a line that marks a baseline or a limit."""
 COLUMN = (4.8, 3.2)
 """Inches at which a chart is legible both on a phone and in one column of a paper."""
 
