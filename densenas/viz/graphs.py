@@ -1,5 +1,6 @@
 """Pictures of a genotype, and of what a derivation kept."""
 
+import fnmatch
 import math
 import re
 from collections.abc import Mapping
@@ -96,10 +97,9 @@ def layer_pictures(result: "densenas.Derivation") -> dict[str, bytes]:
 def _undated(canvases: Mapping[str, Canvas]) -> dict[str, bytes]:
     """So that the same graph gives the same bytes. Spaces keep a PDF's offsets right."""
     files = render({name: canvas.graph.source for name, canvas in canvases.items()})
-    return {
-        name: re.sub(rb"/CreationDate \(.*?\)", lambda date: b" " * len(date[0]), file)
-        for name, file in files.items()
-    }
+    for name in fnmatch.filter(files, "*.pdf"):
+        files[name] = re.sub(rb"/CreationDate \(.*?\)", lambda m: b" " * len(m[0]), files[name])
+    return files
 
 
 def _draw_genotype(canvas: Canvas, genotype: Genotype, block: str | int | None) -> Point:
