@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from densenas.darts.gates import probed
-from densenas.darts.kernels import QuickSecondDerivatives
+from densenas.darts.kernels import QuickSecondDerivatives, probed
 from densenas.space.junction import searched_junctions
 from densenas.tasks.base import Batch
 from densenas.training import ranks
