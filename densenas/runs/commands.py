@@ -161,8 +161,8 @@ def retrain(path: Path | None, given: Overrides, session: Session, genotype: str
         derivation.draw(run, derived)
         result = training.retrain(run, derived)
         run.point_to(result.model)
-        merit = run.task.merit
-        if result.steps and merit(result.metrics) <= merit(result.metrics_at_start):
+        merit, keeps_best = run.task.merit, run.config.retrain.keep == "best"
+        if keeps_best and result.steps and merit(result.metrics) <= merit(result.metrics_at_start):
             session.note(
                 f"Training never beat its start's validation {run.task.metric}{session.against}, "
                 "so the model is no better. Try more --steps, other data or a lower retrain.lr."

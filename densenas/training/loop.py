@@ -68,7 +68,7 @@ class Loop:
 
     stage: ClassVar[str]
     part: ClassVar[Part]
-    keeps_best: ClassVar[bool] = False
+    keeps_best = False
     """Whether a training that ends well leaves the best weights, and not the last."""
 
     def __init__(

@@ -33,6 +33,8 @@ CODE_FLAGS = {"space.name": "--space", "task": "--task"}
 
 class RetrainSettings(TrainSettings):
     from_scratch: bool = False
+    keep: Literal["best", "last"] = "best"
+    """Which weights: `last` is for what validation cannot see, such as colour."""
 
 
 class Config(Settings):

@@ -88,10 +88,11 @@ def _retraining_loop(derived: DerivationResult, model_seed: int | None, run: Run
         if new := sorted({key.rpartition(".")[0] for key in fresh.keys() - fitting.keys()}):
             where = worded(blueprint.task_options)
             run.session.note(f"New at {where}, and so untrained: {listed(new)}.")
-    if model_seed is None:
-        return Retraining(network, run.retraining_task, config.retrain, config.seed, run.device)
-    loop = Retraining(network, run.retraining_task, config.retrain, None, run.device)
-    loop.seed = model_seed  # A checkpoint's own prevails, which in format 1 is `config.seed`.
+    seed = config.seed if model_seed is None else None
+    loop = Retraining(network, run.retraining_task, config.retrain, seed, run.device)
+    loop.keeps_best = config.retrain.keep == "best"
+    if model_seed is not None:
+        loop.seed = model_seed  # A checkpoint's own prevails, which in format 1 is `config.seed`.
     return loop
 
 

@@ -108,6 +108,9 @@ class DataSettings(Degradation):
     recolour: float = Field(default=0.0, ge=0, le=1)
     """The share of training patches whose channels are shuffled, half of them as negatives."""
 
+    dithered: Share = 0.0
+    """The share of training patches that get checks or dithering, and teach only their colour."""
+
     candidates: int = Field(default=1, ge=1, le=16)
     """Each training patch is the most detailed of this many."""
 

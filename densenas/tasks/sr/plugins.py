@@ -51,7 +51,11 @@ class Upscaling(TaskPlugin):
     locations = ("data.train", "data.val", "data.cache")
     retraining_keys: ClassVar = {"data.patch": "data.retrain_patch"}
     # Not the kernels, which pictures that bring their own reductions refuse.
-    inherited_keys = tuple(f"data.{key}" for key in Degradation.model_fields if key != "kernels")
+    inherited_keys = (
+        *(f"data.{key}" for key in Degradation.model_fields if key != "kernels"),
+        *(f"loss.{key}" for key in LossSettings.model_fields),
+        *("data.candidates", "data.dithered"),
+    )
     panel_files = r"crops\.pdf|crop-\d+-[a-z-]+\.png"
 
     def build(self, original: Callable[[], nn.Module], progress: Counter) -> BaseTask:

@@ -35,6 +35,11 @@ def example_720p(scale: int) -> tuple[Tensor]:
     return (torch.empty(1, 3, 720 // scale, 1280 // scale, device="meta"),)
 
 
+def _luma(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
 class SuperResolution(BaseTask):
     """Learns to undo a reduction by `scale`, on your images or on embedded photographs.
 
@@ -78,7 +83,7 @@ class SuperResolution(BaseTask):
             with_zooms(part, data.zooms, reduction, side, cache)
             for part in (images.weights, images.alpha)
         )
-        varied = generated, data.generated, data.recolour, data, data.candidates
+        varied = generated, data.generated, data.recolour, data, data.candidates, data.dithered
         self._patches = {
             "weights": Patches(weights, reduction, side, *varied),
             "alpha": Patches(alpha, reduction, side, degradation=data),
@@ -117,9 +122,11 @@ class SuperResolution(BaseTask):
                 f" but ×{self.scale} is {tuple(target.shape)}. Check the model and the scale."
             )
         error = output - target
+        if len(batch) > 2:
+            # No reduction makes dithering, so its true luma is unknown. A guess would cost 0.1 dB.
+            error = error - _luma(error) * batch[2].view(-1, 1, 1, 1)
         if self.chroma != 1:
-            red, green, blue = error.split(1, dim=1)
-            error = torch.lerp(0.299 * red + 0.587 * green + 0.114 * blue, error, self.chroma)
+            error = torch.lerp(_luma(error), error, self.chroma)
         sizes = error.abs()
         loss = sizes.mean()
         if self.beta:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from densenas.tasks.sr.data.degradations import degraded
+from densenas.tasks.sr.data.dithering import dither
 from densenas.tasks.sr.data.pairs import Pair
 from densenas.tasks.sr.data_settings import Degradation
 
@@ -30,9 +31,13 @@ class Crops:
     symmetries: np.ndarray
     colours: np.ndarray | None
     """The order of the three channels, and whether to take the negative."""
+    is_dithered: np.ndarray | None
 
-    def finished(self, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
-        """N×3×H×W in 0..1, channels last. Made on `device`: a host could not keep up with a GPU."""
+    def finished(self, device: torch.device = _CPU) -> tuple[Tensor, ...]:
+        """N×3×H×W in 0..1, channels last, and then `is_dithered` if any may be.
+
+        They are made on `device`: a host could not keep up with a GPU.
+        """
 
         def sent(array: np.ndarray) -> Tensor:
             tensor = torch.from_numpy(array)
@@ -50,7 +55,8 @@ class Crops:
                 pixels ^= 255 * colours[..., 3:].byte()
             return pixels.view_as(patches).float().div_(255).permute(0, 3, 1, 2)
 
-        return varied(sent(self.small)), varied(sent(self.large))
+        marks = () if self.is_dithered is None else (sent(self.is_dithered),)
+        return varied(sent(self.small)), varied(sent(self.large)), *marks
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class Patches:
     degradation: Degradation = _CLEAN
     candidates: int = 1
     """Each patch is the most detailed of this many."""
+    dithered: float = 0
 
     def cut(self, batch: int, random: np.random.Generator) -> Crops:
         side, k = self.side, self.scale
@@ -79,15 +86,19 @@ class Patches:
             small[row], large[row] = crops[-1]
         symmetries = (draws[:, 0, 4] * 8).astype(np.int64)
         colours = self._colours(batch, random)
-        if not self.degradation.degrades:
-            return Crops(small, large, symmetries, colours)
-        for row in range(batch):
+        for row in range(batch if self.degradation.degrades else 0):
             # JPEG treats luma and chroma differently, so colours must change before it.
             if colours is not None and (colours[row] != (0, 1, 2, 0)).any():
                 for patches in (small, large):
                     patches[row] = patches[row][..., colours[row, :3]] ^ 255 * colours[row, 3]
             small[row] = degraded(small[row], large[row], self.degradation, random, is_patch=True)
-        return Crops(small, large, symmetries, None)
+        colours = None if self.degradation.degrades else colours
+        if not self.dithered:
+            return Crops(small, large, symmetries, colours, None)
+        is_dithered = random.random(batch) < self.dithered
+        for row in np.flatnonzero(is_dithered):
+            dither(small[row], large[row], random)
+        return Crops(small, large, symmetries, colours, is_dithered)
 
     def _crop(
         self, pool: Sequence[Pair], which: float, down: float, across: float
