@@ -38,6 +38,8 @@ class Measure(ABC, Generic[Reference]):
     default_max_drop: ClassVar[float] = 0.01
     ruinous_drop: ClassVar[float]
     """The drop at which a typical model has lost nearly a tenth of its score."""
+    answers_each_token: ClassVar[bool] = False
+    """Then one sample is much evidence, and its output takes much memory."""
     score: ClassVar[str]
     """What the drop is in points of, unless `describe` says otherwise."""
     agreement_clause: ClassVar[str] = ""

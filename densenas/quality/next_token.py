@@ -30,6 +30,7 @@ class _Prediction(Distribution):
 
 class NextToken(SoftmaxMeasure):
     name, ruinous_drop, temperature, plain_share = "next-token", 0.08, 1.0, 0.0
+    answers_each_token = True
 
     def __init__(self, path: TreePath, seen: Sequence[Observation]) -> None:
         super().__init__(path, seen)

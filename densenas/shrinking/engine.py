@@ -19,8 +19,8 @@ from densenas.shrinking.apply.masks import Fits, Masked, unrepaired
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.apply.verification import Checker
 from densenas.shrinking.calibration.drawing import DataRow
-from densenas.shrinking.calibration.memory import OffloadFile
-from densenas.shrinking.calibration.positions import Quotas, chunk_size
+from densenas.shrinking.calibration.memory import OffloadFile, require_bytes
+from densenas.shrinking.calibration.positions import Quotas, chunk_size, written_bytes
 from densenas.shrinking.calibration.samples import CHOOSING_SHARE, CalibrationSet
 from densenas.shrinking.calibration.statistics import LayerSamples, Statistics, measure
 from densenas.shrinking.importance.brain_surgeon import Sensitivity
@@ -70,6 +70,10 @@ class Engine:
         chunks = [partial(_chunk, calibration, self.fitted, at) for at in range(len(self.fitted))]
         scales = [_size(chunk) / _size(original.inputs) for chunk in self.fitted]
         self._samples = LayerSamples(chunks, Quotas(self.network, scales), {}, [], OffloadFile())
+        # The backward pass keeps at least half of what the forward pass writes.
+        activations = max(scales) * written_bytes(self.network.tape) / 2
+        least = self._samples.quotas.covariance_bytes / 2 + activations
+        require_bytes(least, next(self.network.model.parameters()).device)
 
     def runner(self, model: nn.Module) -> Callable[[Any], Any]:
         return lambda batch: call(model, self.calibration.placed(batch, model))
@@ -88,11 +92,17 @@ class Engine:
 
     def loss(self, plan: Plan, fits: Fits, judge: Judge | None = None) -> float:
         """On the samples that are held out to choose by."""
-        judge, original = judge or self.judge, self.original
+        return (judge or self.judge).loss(self._runner_of(plan, fits))
+
+    def assessed(self, plan: Plan, fits: Fits) -> Fidelity:
+        """`loss`, and with it the drop."""
+        return self.judge(self._runner_of(plan, fits))
+
+    def _runner_of(self, plan: Plan, fits: Fits) -> Callable[[Any], Any]:
         if all(move.changes_weights for form in plan.forms.values() for move in form):
-            return judge.loss(lambda batch: Masked(plan, fits).run(self.calibration.placed(batch)))
-        built = original.built(plan, original.genotype(plan), fits, working=True)
-        return judge.loss(self.runner(built))
+            return lambda batch: Masked(plan, fits).run(self.calibration.placed(batch))
+        genotype = self.original.genotype(plan)
+        return self.runner(self.original.built(plan, genotype, fits, working=True))
 
     def trial_loss(self, plan: Plan) -> float:
         """Of a plan that changes no weight, in the unit of the `sensitivities`."""
@@ -146,8 +156,7 @@ class Engine:
         found = {layer: Sensitivity(x, self._samples.file) for layer, x in self.statistics.items()}
         samples = sum(row.size for row in self._fitting)
         count = round(TRIAL_PASSES * samples / max(min(len(found), MOST_TRIALS), 1))
-        # One text gives a language model as many answers as it has tokens.
-        fewest = 1 if self.measure.name == "next-token" else FEWEST_TRIAL_SAMPLES
+        fewest = 1 if self.measure.measures[0].answers_each_token else FEWEST_TRIAL_SAMPLES
         count = min(max(count, fewest), MOST_TRIAL_SAMPLES)
         rows = self._choosing[: math.ceil(count / self._choosing[0].size)]
         loss_of = partial(self.loss, self.dense, judge=self._judge_of(rows))

@@ -63,13 +63,16 @@ def release_free_memory() -> None:
 
 
 def require_memory(model: nn.Module, device: torch.device) -> None:
+    require_bytes(COPIES * 4 * sum(x.numel() for x in model.parameters()), device)
+
+
+def require_bytes(needed: float, device: torch.device) -> None:
     """Refuses now what the system would end later, and without a word."""
-    needed, free = COPIES * 4 * sum(x.numel() for x in model.parameters()), _free_bytes(device)
-    if needed > free:
+    if needed > (free := _free_bytes(device)):
         other = ', or device="cpu"' * (device.type == "cuda")
         raise OutOfMemory(
             f"Shrinking this model takes at least {needed / 1e9:.3g} GB on {device}, and "
-            f"{free / 1e9:.3g} GB are free. Use a machine with more memory{other}."
+            f"{free / 1e9:.3g} GB are free. Use smaller inputs, or a machine with more memory{other}."
         )
 
 

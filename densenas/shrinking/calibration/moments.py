@@ -22,24 +22,30 @@ def lowered(matrix: Tensor) -> Tensor:
 
 
 class Gram:
-    """The sum of rowsᵀ · rows, for rows shaped (groups, rows, features)."""
+    """The sum of rowsᵀ · rows, for rows shaped (groups, rows, features). It holds only bands."""
 
     def __init__(self) -> None:
-        self._sum: Tensor | None = None
+        self._bands: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
-        if self._sum is None:
-            self._sum = rows.new_zeros(len(rows), rows.shape[2], rows.shape[2])
-        step = max(NARROWEST_BAND, rows.shape[2] // BANDS)
-        for start in range(0, rows.shape[2], step):
-            end = start + step
-            self._sum[:, start:end, :end].baddbmm_(rows[..., start:end].mT, rows[..., :end])
+        step, end = max(NARROWEST_BAND, rows.shape[2] // BANDS), 0
+        for at, columns in enumerate(rows.split(step, 2)):
+            end += columns.shape[2]
+            if at == len(self._bands):
+                self._bands.append(rows.new_zeros(len(rows), columns.shape[2], end))
+            self._bands[at].baddbmm_(columns.mT, rows[..., :end])
 
     def result(self) -> Tensor:
         """Call it once."""
-        assert self._sum is not None
-        lower, self._sum = self._sum.tril_(), None
-        return lower.add_(lower.tril(-1).mT)
+        groups, _, size = self._bands[-1].shape
+        whole = self._bands[-1].new_empty(groups, size, size)
+        while self._bands:
+            _, height, end = (band := self._bands.pop()).shape
+            start = end - height
+            corner = band[..., start:].tril_()
+            corner += corner.tril(-1).mT
+            whole[:, start:end, :end], whole[:, :start, start:end] = band, band[..., :start].mT
+        return whole
 
 
 def gram(rows: Tensor) -> Tensor:

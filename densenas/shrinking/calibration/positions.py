@@ -94,11 +94,14 @@ def running_sums(values: Tensor) -> Tensor:
     return values.cpu().double().cumsum(0)
 
 
+def written_bytes(tape: Tape) -> int:
+    values = [value for op in tape.ops if op.activations for value in op.outputs]
+    return 4 * sum(math.prod(value.shape) for value in values)
+
+
 def chunk_size(tape: Tape, samples: int) -> int:
     """How many samples to run at once. The tape had `samples`."""
-    values = [value for op in tape.ops if op.activations for value in op.outputs]
-    each = 4 * sum(math.prod(value.shape) for value in values) / samples
-    return math.ceil(CHUNK_BYTES / max(each, 1))
+    return math.ceil(CHUNK_BYTES / max(written_bytes(tape) / samples, 1))
 
 
 class Quotas:
@@ -132,6 +135,7 @@ class Quotas:
         """The most features that share one covariance."""
         while self.block > NARROWEST_BLOCK and sum(map(self._bytes, layers)) > COVARIANCE_BYTES:
             self.block = self.block * 3 // 4
+        self.covariance_bytes = sum(map(self._bytes, layers))
         widths = np.sort([len(layer.outputs) // layer.groups for layer in layers])
         too_wide = widths[4 * np.cumsum(widths**2) > CURVATURE_BYTES]
         self.widest_curvature = too_wide.min(initial=WIDEST_CURVATURE + 1) - 1

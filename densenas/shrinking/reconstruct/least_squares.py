@@ -48,7 +48,7 @@ class FeatureBlock(NamedTuple):
 
 
 class Regression:
-    """Of one layer. It overwrites `rows.features`. `indices` divide the features into blocks."""
+    """Of one layer. It overwrites `rows`. `indices` divide the features into blocks."""
 
     def __init__(
         self, plan: Plan, rows: Rows, indices: list[Tensor], statistics: Statistics, quick: bool
@@ -65,7 +65,7 @@ class Regression:
         self._centred, self._rounds = layer.offset is not None, QUICK_ROUNDS if quick else ROUNDS
         self.blocks = [self._block(rows, some) for some in indices]
         self.slack = None if quick else relu_slack(layer, rows.targets)
-        self._wanted = layer.by_group(rows.wanted * self._kept)
+        self._wanted = layer.by_group(rows.wanted.mul_(self._kept))
 
     def _block(self, rows: Rows, indices: Tensor) -> FeatureBlock:
         features, weight = rows.features, self._matrix[..., indices]
@@ -110,28 +110,33 @@ class Regression:
                 if done and slack is not None:
                     # Where the ReLU gave zero, any output below zero is right.
                     signs, below = slack
-                    excess = torch.addcmul(below, error, signs).clamp_max_(0).mul_(signs)
-                    due, longest = torch.where(below > 0, excess, error), LONGEST_STEP
+                    due = torch.addcmul(below, error, signs).clamp_max_(0).mul_(signs)
+                    due, longest = torch.where(below > 0, due, error, out=due), LONGEST_STEP
                 shift = (weights @ due)[:, None] * self._centred
                 self._level += shift
-                due, error = due - shift, error.sub_(shift)
+                error.sub_(shift)
+                due = error if due is error else due.sub_(shift)
                 pull = lowered(due * weights[:, None]).mT @ block.features
                 change = solve(block.factor, pull.float().mT)
                 added = (block.features @ lowered(change)).float()
                 along = product(due, added)
                 step = longest * min(max(along / max(product(added, added), 1e-30), 0), 1)
+                gain += step * along / max(product(due, due), 1e-30)
                 block.weight.add_(change.mT, alpha=step)
                 error.sub_(added, alpha=step)
-                gain += step * along / max(product(due, due), 1e-30)
+                del due, added  # each is as large as all the targets
             if gain < LEAST_GAIN and (done or slack is None):
                 break
 
 
 def relu_slack(layer: Layer, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Before a ReLU: the sign of each channel's slope, and how far each target is below zero."""
+    """Before a ReLU: the sign of each channel's slope, and how far each target is below zero.
+
+    It overwrites `targets`.
+    """
     epilogue = layer.epilogue
     if epilogue is None or not epilogue.is_rectified or layer.pooled:
         return None
-    below = -torch.addcmul(epilogue.intercept, targets, epilogue.slope)
+    below = torch.addcmul(epilogue.intercept, targets, epilogue.slope, out=targets).neg_()
     below.clamp_min_(0).mul_(inverse_slope(epilogue.slope).abs())
     return layer.by_group(epilogue.slope.sign()[None]), layer.by_group(below)
