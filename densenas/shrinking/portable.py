@@ -234,7 +234,7 @@ class PortablePlanner(Planner):
 
     def _chosen_plan(self, sizes: ConfigSizes) -> Plan:
         engine, prices = self.engine, self.meter.prices
-        search = GreedySearch(engine.dense, engine.sensitivities, prices, None, self._options(1))
+        search = GreedySearch(engine.dense, engine.sensitivities, prices, None, self._options())
         for left in range(ROUNDS, 0, -1):
             for group, count in sizes.kept.items():
                 surplus = int(search.plan.keep[group.units].sum()) - count

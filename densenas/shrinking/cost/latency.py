@@ -79,7 +79,9 @@ def _share_after_pooling(layer: Layer) -> float:
     """Of its positions. An exported 1×1 runs after the average pooling that it fed."""
     output = layer.calls[0].outputs[0]
     readers = [op.name.rstrip("123d") for op in output.consumers]
-    if layer.taps > 1 or readers != ["avg_pool"]:
+    if readers != ["avg_pool"] or layer.taps > 1 or not layer.is_convolution:
+        return 1.0
+    if any((stride, padding) != (1, 0) for stride, padding, _ in layer.geometry()):
         return 1.0
     return math.prod(output.consumers[0].outputs[0].shape) / math.prod(output.shape)
 

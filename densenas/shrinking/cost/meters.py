@@ -12,7 +12,7 @@ from densenas.graph.cost import Measure, count
 from densenas.shrinking.apply.original import Original
 from densenas.shrinking.budget import Budget
 from densenas.shrinking.cost.latency import latency_prices
-from densenas.shrinking.cost.overhead import Overhead
+from densenas.shrinking.cost.overhead import BLOCK, Overhead
 from densenas.shrinking.cost.prices import Prices, mac_prices, parameter_prices
 from densenas.shrinking.search.plan import Plan
 
@@ -69,7 +69,7 @@ class Count(Meter):
         return count(network, self._example).multi_adds
 
     def alignment(self, channels: int) -> int:
-        return 16 if channels >= 32 else 4 if channels >= 16 else 1
+        return BLOCK if channels >= BLOCK else 1
 
     def describe(self, amount: float) -> str:
         share = math.ceil(1000 * amount / self.dense) / 10

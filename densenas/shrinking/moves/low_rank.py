@@ -55,7 +55,8 @@ class LowRank(Move):
             most = min(shape.outputs * side, shape.full * layer.taps // side, len(tails) - 1)
             most = min(most, now.rank) if now else most
             # A runtime pads the first factor to its block, and the second then reads all that.
-            block = search.options.alignment(len(layer.outputs))
+            block = search.options.alignment(width := len(layer.outputs))
+            block = block if width >= 2 * block else block // 4 or 1  # else no rank would fit
             for rank in range((most - 1) // block * block, 0, -block) or range(most - 1, 0, -1):
                 saving, factor = search.reshaped(layer, shape.but(move := cls(rank, split)))
                 factor *= UNALIGNED_PENALTY if rank % block else 1

@@ -19,7 +19,7 @@ FIXED_PENALTY = 100.0
 """On the loss of a move in a layer that cannot be refitted, such as a tied one. The estimate
 assumes a refit. Much more would spare that layer by destroying the others."""
 SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
-"""A move that would leave more than this share of the cost unused has this factor on its loss."""
+"""A move that would leave more than this share of the limit unused has this factor on its loss."""
 
 
 class GreedySearch:
@@ -38,7 +38,7 @@ class GreedySearch:
         """For the layers that still read something, and are read."""
         self.units_to_drop = Counter[DependencyGroup]()
         """An offer says how many go. The end of its round says which."""
-        self._need, self._spare = math.inf, SPARE * prices.total(plan)
+        self._need = self._spare = math.inf
         self.refresh()
 
     def rounds(self, limit: float) -> Iterator[float]:
@@ -46,6 +46,7 @@ class GreedySearch:
         while (cost := self.prices.total(self.plan)) > limit:
             yield cost
             self._need = need = cost - limit
+            self._spare = SPARE * limit
             quota = min(need, max(ROUND * cost / 4, min(ROUND * cost, need / 2)))
             if not (offers := [offer for offer in self._offers() if offer.saving > 0]):
                 return

@@ -1,7 +1,7 @@
-"""The search under a budget: it compares two candidates, and corrects its aim by measuring."""
+"""The search under a budget: it compares a few candidates, and corrects its aim by measuring."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +17,11 @@ RANK_FACTORS = (0.5, 2.5)
 """On the estimated losses of low rank, for each candidate. The other moves all drop features,
 and are estimated alike. Which of the two kinds repair mends better differs between networks."""
 
+NARROWING_MOVES = ("width", "rank")
+"""They repair best, but a runtime pads thin layers, and each factor is one more call."""
+CLEARLY_FASTER = 1.25
+"""A smaller ratio of estimated times is within the estimate's error."""
+
 CORRECTIONS, MOST_CORRECTIONS = 5, 12
 """Each builds and measures a network. The first follow the slope, and the rest bisect, for as long
 as more than `UNUSED` of the budget would go unused."""
@@ -29,6 +34,13 @@ class Choice(NamedTuple):
     plan: Plan
     genotype: Genotype
     amount: float
+
+
+class Candidate(NamedTuple):
+    factors: Mapping[str, float]
+    """The moves that made it, each with a factor on its estimated losses."""
+    plan: Plan
+    time: float
 
 
 class Point(NamedTuple):
@@ -45,7 +57,9 @@ def _secant(low: Point, high: Point, amount: float, slopes: tuple[float, float])
 class Planner:
     def __init__(self, engine: Engine, meter: Meter, moves: Collection[str]) -> None:
         self.engine, self.meter, self.moves = engine, meter, moves
-        self._rank_factor: float | None = None
+        self._factors: Mapping[str, float] | None = None
+        self._settled = math.inf
+        """The least aim for which `_factors` were chosen."""
         self._judged: Plan | None = None
         """The candidate that won, until it is handed on."""
         self._search: GreedySearch | None = None
@@ -58,7 +72,7 @@ class Planner:
         return self._checked(self._smallest)
 
     def _smallest(self) -> Plan:
-        plan, options = self.engine.dense.copy(), self._options(1)
+        plan, options = self.engine.dense.copy(), self._options()
         for name in self.moves:
             MOVES[name].exhaust(plan, self.meter.prices, options)
             plan.drop_unread_units(options.barred)
@@ -99,7 +113,9 @@ class Planner:
 
     def near(self, aim: float) -> Choice:
         """The choice that is estimated at `aim`. Falling aims go on from each other."""
-        if self._rank_factor is None:
+        # Falling aims may pass what whole layers can reach, or can reach well.
+        if self._factors is None or (len(self._factors) < len(self.moves) and aim < self._settled):
+            self._settled = 0.9 * aim
             self._judge_candidates(aim)
         judged, self._judged = self._judged, None
         first = [judged] if judged else []
@@ -110,25 +126,58 @@ class Planner:
         self._search = None
 
     def _judge_candidates(self, aim: float) -> None:
+        """Settles the moves: those that lose least, unless others make a much faster network."""
         factors = RANK_FACTORS if "rank" in self.moves and len(self.moves) > 1 else (1.0,)
-        plans = []
-        for factor in factors:
-            self._rank_factor, self._search = factor, None
-            plans.append(self._plan(aim))
-        if any(plan != plans[0] for plan in plans):
+        candidates = [
+            self._candidate({move: factor if move == "rank" else 1.0 for move in self.moves}, aim)
+            for factor in factors
+        ]
+        candidates += self._unnarrowed(candidates, aim)
+        best = candidates[0]
+        if any(candidate.plan != best.plan for candidate in candidates):
             self.forget()
-            engine = self.engine
-            losses = [engine.loss(plan, engine.repaired(plan, quick=True)) for plan in plans]
-            best = losses.index(min(losses))
-            self._rank_factor, self._judged = factors[best], plans[best]
+            best = self._best_of(candidates)
+        self._factors, self._judged = best.factors, best.plan
+
+    def _candidate(self, factors: Mapping[str, float], aim: float) -> Candidate:
+        self._factors = factors
+        self.forget()
+        plan, overhead = self._plan(aim), self.meter.overhead
+        return Candidate(factors, plan, overhead.time(plan) if overhead else 1)
+
+    def _unnarrowed(self, others: list[Candidate], aim: float) -> list[Candidate]:
+        """The plan that keeps whole layers, where thin ones would waste much of the saving."""
+        overhead, dense = self.meter.overhead, self.engine.dense
+        factors = {move: 1.0 for move in self.moves if move not in NARROWING_MOVES}
+        if overhead is None or len(factors) in (0, len(self.moves)):
+            return []
+        needed = max(other.time for other in others) / CLEARLY_FASTER
+        if overhead.time(dense) * aim / self.meter.estimate(dense) > needed:
+            return []
+        found = self._candidate(factors, aim)
+        self.forget()
+        return [found] if found.time <= needed and self.meter.estimate(found.plan) <= aim else []
+
+    def _best_of(self, candidates: list[Candidate]) -> Candidate:
+        """Twice the speed is worth the default `max_drop`, which counts as no loss elsewhere."""
+        engine = self.engine
+        found = [engine.assessed(x.plan, engine.repaired(x.plan, quick=True)) for x in candidates]
+        least, best = min(zip(found, candidates, strict=True), key=lambda pair: pair[0].loss)
+        as_good = [
+            candidate
+            for fidelity, candidate in zip(found, candidates, strict=True)
+            if (speed_up := best.time / candidate.time) >= CLEARLY_FASTER
+            and fidelity.drop - least.drop <= engine.measure.default_max_drop * math.log2(speed_up)
+        ]
+        return min([best, *as_good], key=lambda candidate: candidate.time)
 
     @full_precision()
     def _plan(self, aim: float) -> Plan:
         engine, prices = self.engine, self.meter.prices
         last_aim, barred = self._reached
         if self._search is None or aim > last_aim or barred != len(engine.checker.barred):
-            self._search = None  # so that two are not in memory at once
-            options, overhead = self._options(self._rank_factor or 1), self.meter.overhead
+            self.forget()  # so that two are not in memory at once
+            options, overhead = self._options(self._factors), self.meter.overhead
             self._search = GreedySearch(
                 engine.dense, engine.sensitivities, prices, overhead, options
             )
@@ -139,8 +188,8 @@ class Planner:
         engine.report("choose", 100, 100)
         return self._search.plan.copy()
 
-    def _options(self, rank_factor: float) -> MoveOptions:
-        factors = {move: rank_factor if move == "rank" else 1.0 for move in self.moves}
+    def _options(self, factors: Mapping[str, float] | None = None) -> MoveOptions:
+        factors = factors or dict.fromkeys(self.moves, 1.0)
         barred, branches = self.engine.checker.barred, self.engine.original.branches
         return MoveOptions(factors, self.meter.alignment, barred, branches, self.engine.trial_loss)
 
