@@ -20,21 +20,23 @@ _CROPS = "Show your images in the report, or no images. Default: embedded photog
 Crops = Annotated[bool | None, Option("--crops/--no-crops", help=_CROPS, show_default=False)]
 
 
-@command(*TRAINING, "order", *RULE, "from_scratch")
+@command("model", *TRAINING, "order", *RULE, "from_scratch")
 def run(
     given: Overrides, session: Session, run: Run = None, test: Tests = None, crops: Crops = None
 ) -> Output:
     """Search, derive, retrain, evaluate and plot.
 
-    Example: densenas run --data photos --scale 4 --budget 50%
+    A --model needs no search. Neither does another --budget in the same --run.
+
+    Example: densenas run --model x2 --budget 33K --data photos
     """
     from densenas.report.report import report_after_run
     from densenas.runs import commands, workers
 
     with workers.leading(session):
-        checked = commands.checked_run(run, given, session)
+        checked = commands.run_of_all_stages(run, given, session)
         tests = [checked.plugin.test_set(folder, session.count) for folder in test or ()]
-        with checked.opened(run):
+        with checked.opened(run, changeable=("derive",)):
             summary = commands.all_stages(checked, tests)
             summary.report = report_after_run(checked, summary.model, tests, summary.tests, crops)
     return summaries.of_run(summary, session.against)
@@ -107,7 +109,7 @@ def compare(
     test: Tests = None,
     inherited: Annotated[
         bool,
-        Option("--inherited", help="Add inherited weights, and dense at as many steps in all."),
+        Option("--inherited", help="Add repaired weights alone, and dense for as long."),
     ] = False,
 ) -> Output:
     """Train the searched genotype beside controls.

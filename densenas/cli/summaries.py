@@ -52,7 +52,7 @@ def _show_run(summary: Summary, against: str) -> None:
             f" ms dense, {derived.dense_seconds / derived.seconds:.2f} times as fast."
         )
     dense = summary.search.metrics if summary.search else derived.dense_metrics
-    first = "The model" if retrained and not summary.search else "Derived"
+    first = "The model" if retrained and not summary.search and not dense else "Derived"
     rows: list[tuple[str, int | None, dict[str, float] | None]] = [
         *((name.capitalize(), None, metrics) for name, metrics in summary.baselines.items()),
         ("Supernet" if summary.search else "As given", derived.dense_params, dense),
@@ -101,6 +101,8 @@ def show_comparison(comparison: Comparison, against: str) -> None:
         for row in comparison.contenders
     ]
     show_table(["Network", "", "Parameters", "Mean", "Spread", "Lead of searched [95%]"], rows, 2)
+    for row in (row for row in comparison.contenders if row.inherited_lead):
+        say(f"Lead of inherited, which run gives, over {row.name}: {_lead(row.inherited_lead)}.")
     for name, reason in comparison.skipped.items():
         say(f"Skipped {name}: {reason}.")
     say(f"\n{comparison.verdict}", "bold")

@@ -45,6 +45,6 @@ def repeat(contents: Contents) -> tuple[str, list[str]]:
         tests = [name for name in comparison["scored_on"] if name != "validation"]
         caveats += ["Put its folder before each --test."] * bool(tests)
         flags = [f"--test={name}" for name in short_names(tests)]
-        flags += ["--inherited"] * any(r["name"] == "inherited" for r in comparison["contenders"])
+        flags += ["--inherited"] * any(r["name"] == "repaired" for r in comparison["contenders"])
         add("compare", comparison["name"], f"--seeds={len(comparison['seeds'])}", *flags)
     return "\n".join(f"densenas {shlex.join(words)} --run repeat" for words in commands), caveats

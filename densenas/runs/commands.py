@@ -51,6 +51,22 @@ def checked_run(path: Path | None, given: Overrides, session: Session) -> Run:
     return run
 
 
+def run_of_all_stages(path: Path | None, given: Overrides, session: Session) -> Run:
+    """A model is trained already, so it goes to its budget with no search."""
+    if not (value_of(given, "model") or folder.stored(path).get("model")):
+        return checked_run(path, given, session)
+    given = {key: value for key, value in given.items() if key != "search.steps"}
+    run = _without_a_search(path, given, session, is_trained=True)
+    rule = run.checked_rule()
+    if rule.budget is None:
+        raise DenseNASError(
+            f"Give a --budget for {run.config.model}, such as 50%. To train it on at its present "
+            "size, use 'densenas retrain'."
+        )
+    run.check_for_search()
+    return run
+
+
 def search(run: Run) -> Summary:
     searched, rule = training.search(run), run.rule
     run.refuse_changed_code(run.finished(DerivationResult, rule.name), run.task)
@@ -63,6 +79,7 @@ def search(run: Run) -> Summary:
 
 
 def all_stages(run: Run, tests: Sequence[HeldOut]) -> Summary:
+    keep_start(run)
     summary = search(run)
     summary.retrained = training.retrain(run, summary.derived, current=True)
     summary.baselines, file = run.baselines(), run.path / summary.retrained.model
@@ -88,8 +105,6 @@ def derive(path: Path | None, given: Overrides, session: Session, front: bool) -
     if value_of(given, "model") is None:
         path = run_meant(path, given, session, may_start=is_trained)
     run = _without_a_search(path, given, session, is_trained)
-    if run.start and run.config.weights:
-        raise DenseNASError("The model brings its own weights. Drop --weights.")
     rule = run.checked_rule()
     if is_trained:
         run.check() if front else run.check_for_search()

@@ -19,6 +19,7 @@ from densenas.space.genotype import Genotype
 from densenas.tasks.base import BaseTask
 
 _RATES = ("retrain.optimizer", "retrain.lr")
+_TRAINED_RATES_IN_FORMAT_2 = ["adam", 2e-4]
 
 
 def from_model(path: Path | None, given: Overrides, session: Session) -> Run:
@@ -95,11 +96,11 @@ def _config(blueprint: Blueprint, stored: Mapping[str, Any], given: Overrides) -
             f"{space.origin}: the model's space is {network['space.name']}, not {space.value}."
         )
     suited = defaults(Config.resolve(given, {**network, **stored, **preset}, shape).flat())
-    # Where the run took the default rates, this training takes those that suit it.
-    rates = {key: value for key, value in suited.items() if key in _RATES}
-    took_defaults = stored and all(stored[key] == defaults(stored).get(key) for key in rates)
-    fresh = suited | network | (blueprint.data_settings or {})
-    base = {**stored, **(rates if took_defaults else {})} if stored else fresh
+    base = dict(stored) or suited | network | (blueprint.data_settings or {})
+    if stored:  # Where the run took the default rates, another kind of training takes its own.
+        taken, usual, due = ([*map(x.get, _RATES)] for x in (stored, defaults(stored), suited))
+        if due != usual and taken in (usual, _TRAINED_RATES_IN_FORMAT_2):
+            base |= {key: suited[key] for key in _RATES if key in suited}
     return Config.resolve(given, base | preset, shape)
 
 

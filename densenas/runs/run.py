@@ -147,6 +147,8 @@ class Run:
 
     def checked_rule(self) -> Rule:
         rule = self.config.derive
+        if self.start and self.config.weights:
+            raise DenseNASError("The model brings its own weights. Drop --weights.")
         if self.config.model is not None and (self.config.search.steps or not self.start):
             raise DenseNASError(
                 f"These settings train on from the model {self.config.model}, with no search. "

@@ -11,21 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densenas.errors import Diverged
-from densenas.graph.copying import copied
 from densenas.graph.nested import map_tensors
 from densenas.graph.paths import path_matcher
 from densenas.graph.tape import results_of
 from densenas.quality.judge import Judge
 from densenas.shrinking.engine import Engine
 from densenas.tasks.base import BaseTask, Batch, Part
+from densenas.training.hyperparameters import TrainSettings
 from densenas.training.progress import Callback, Progress
-from densenas.training.retraining import retrain
+from densenas.training.rate_search import best_rate
+from densenas.training.retraining import Retraining
 
 BATCH = 16
-RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
-"""Muon's, for a slight cut up to a deep one. Their trials cost about a tenth of the steps."""
-TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.03, 6, 50
 LEAST_GAIN = 0.03
 """A smaller fall in the loss of distillation is as likely to be chance."""
 
@@ -49,12 +46,7 @@ def recover(
     all_frozen = not any(flags.values())  # as after loading for inference
     for name, parameter in model.named_parameters():
         parameter.requires_grad_((flags[name] or all_frozen) and not protected(name))
-    settings: dict[str, Any] = {
-        "seed": seed,
-        "device": device,
-        "optimizer": "muon",
-        "compile": False,
-    }
+    settings = TrainSettings(steps=steps, optimizer="muon", validations=5, compile=False)
     untrained, validations = copy.deepcopy(model.state_dict()), []
 
     def note(progress: Progress) -> None:
@@ -64,9 +56,8 @@ def recover(
         if isinstance(task, SelfDistillation):
             stack.enter_context(model.register_forward_pre_hook(_in_eval_mode))
         try:
-            settings["lr"] = _rate(model, task, steps, settings)
-            watchers = [note, *callbacks]
-            retrain(model, task, steps=steps, callbacks=watchers, validations=5, **settings)
+            settings = settings.but(lr=best_rate(model, task, settings, seed, device))
+            Retraining(model, task, settings, seed, device).run([note, *callbacks])
         except KeyboardInterrupt:
             warnings.warn("The steps were stopped. The result is the best so far.", stacklevel=2)
     if not (
@@ -92,30 +83,6 @@ def _in_eval_mode(model: nn.Module, _: Any) -> None:
         model.eval()
 
 
-def _rate(model: nn.Module, task: BaseTask, steps: int, settings: dict[str, Any]) -> float:
-    """Climbs from the middle of `RATES` to the one that does best in a short training."""
-    trial = min(max(round(TRIAL_SHARE * steps), FEWEST_TRIAL_STEPS), MOST_TRIAL_STEPS)
-    merits: dict[int, float] = {}
-
-    def merit(at: int) -> float:
-        if at not in merits and 0 <= at < len(RATES):
-            try:
-                outcome = retrain(
-                    copied(model), task, steps=trial, lr=RATES[at], validations=1, **settings
-                )
-                last = outcome.history[-1]["metrics"]
-                merits[at] = -last["loss"] if "loss" in last else task.merit(last)
-            except Diverged:
-                merits[at] = -math.inf
-        return merits.get(at, -math.inf)
-
-    at = len(RATES) // 2
-    for direction in (1, -1):
-        while merit(at + direction) > merit(at):
-            at += direction
-    return RATES[at]
-
-
 class SelfDistillation(BaseTask):
     """Distillation by the engine's measure, on all the data but the samples that are held out.
 
@@ -127,7 +94,7 @@ class SelfDistillation(BaseTask):
 
     def __init__(self, engine: Engine, teacher: nn.Module | None = None) -> None:
         # The loss of a language model copies its logits, which are most of its activations.
-        chunks = 0.25 if engine.measure.name == "next-token" else 2
+        chunks = 0.25 if engine.measure.measures[0].answers_each_token else 2
         self._engine, self._size = engine, min(BATCH, math.ceil(chunks * engine.chunk_size))
         self._teacher = engine.runner(teacher or engine.network.model)
         self._judge = engine.judge

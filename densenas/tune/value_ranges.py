@@ -94,6 +94,7 @@ def usual_ranges(config: Config) -> dict[str, Any]:
     ranges: dict[str, Any] = {
         key: {"low": values[key] / RATE_FACTOR, "high": values[key] * RATE_FACTOR, "log": True}
         for key in RATES
+        if values[key] != "auto"
     }
     ranges["search.warmup"] = {"low": 0, "high": 0.4}
     if config.derive.threshold is None and config.derive.budget is None:

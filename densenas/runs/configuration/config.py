@@ -22,7 +22,7 @@ from densenas.shrinking.config import Rule
 from densenas.stored import FORMAT
 from densenas.tasks.plugin import TaskPlugin
 from densenas.tasks.value_range import UNIT, ValueRange
-from densenas.training.hyperparameters import TrainSettings
+from densenas.training.hyperparameters import Rate, TrainSettings
 
 Preset = Literal["smoke", "quick", "paper"]
 Flat = Mapping[str, Any]
@@ -32,6 +32,8 @@ CODE_FLAGS = {"space.name": "--space", "task": "--task"}
 
 
 class RetrainSettings(TrainSettings):
+    lr: Rate | Literal["auto"] = 1e-3  # type: ignore[assignment]
+    """With `auto`, short trials choose it."""
     from_scratch: bool = False
     keep: Literal["best", "last"] = "best"
     """Which weights: `last` is for what validation cannot see, such as colour."""

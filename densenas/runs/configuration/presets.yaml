@@ -14,10 +14,10 @@ paper:
   retrain: {steps: 1000000, from_scratch: true, lr_ramp: 0}
 
 # Goes on top of smoke and quick when the network is already trained, whose weights the rates
-# above would wreck.
+# above would wreck. The deeper it was cut, the higher is the rate that the trials choose.
 trained:
   search: {optimizer: adam, lr: 2e-4, alpha_lr: 0.002}
-  retrain: {optimizer: adam, lr: 2e-4}
+  retrain: {optimizer: muon, lr: auto}
 
 # The same for a trained model that goes to another scale, and so has a new tail to learn.
 rescaled:

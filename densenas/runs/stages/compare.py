@@ -102,9 +102,10 @@ def _networks(run: Run, inherited: bool) -> Iterator[Network]:
             yield trained(name, derived, space=space, weights=None)
             if name == "thumb":  # It needs no search, so it can spend those steps on training.
                 yield trained("thumb-longer", derived, space=space, weights=None, retrain=longer)
+    if inherited or not run.config.retrain.from_scratch:  # as `run` trains it
+        yield trained("inherited", searched, retrain=recipe.but(from_scratch=False))
     if inherited:
         yield "repaired", searched, searched
-        yield trained("inherited", searched, retrain=recipe.but(from_scratch=False))
         yield trained("dense-longer", dense, retrain=longer)
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 from torch import nn
 
@@ -22,9 +23,11 @@ from densenas.stored import JsonFile, header, write_json
 from densenas.text import listed, worded
 from densenas.training.loop import Loop
 from densenas.training.progress import Callback, Progress
+from densenas.training.rate_search import best_rate
 from densenas.training.retraining import Retraining
-from densenas.training.tensor_files import write_tensors
+from densenas.training.tensor_files import load_checkpoint, write_tensors
 
+CHECKPOINT = "checkpoint.safetensors"
 SCRATCH_SEED = 1_000_003
 """Added to the seed in retraining, so that fresh weights are not those that the search began at."""
 
@@ -61,7 +64,7 @@ def retrain(
             run.session.note(f"Validation scores too high: the {who} saw {listed(seen)}.")
     # Each model of a chain of `--model` runs gets batches of its own.
     seed = int(text_digest([run.config.seed, run.start.digest])[:8], 16) if run.start else None
-    make_loop, file = partial(_retraining_loop, derived, seed), f"{stage}.safetensors"
+    make_loop, file = partial(_retraining_loop, derived, stage, seed), f"{stage}.safetensors"
     network, result = _train(run, make_loop, stage, file, callbacks)
     model = ModelFile(network, derived.genotype, run.blueprint, trained_on)
     model.save(run.path / file)
@@ -77,7 +80,9 @@ def _search_loop(run: Run) -> Loop:
     return Search(run.supernet(), run.task, config.search, config.seed, run.device, threshold)
 
 
-def _retraining_loop(derived: DerivationResult, model_seed: int | None, run: Run) -> Loop:
+def _retraining_loop(
+    derived: DerivationResult, stage: str, model_seed: int | None, run: Run
+) -> Loop:
     config, blueprint = run.config, run.blueprint
     build = blueprint.fresh_start_of if config.retrain.from_scratch else blueprint.start_of
     network = untrained(build(derived.genotype, config.seed + SCRATCH_SEED), derived.genotype)
@@ -88,12 +93,26 @@ def _retraining_loop(derived: DerivationResult, model_seed: int | None, run: Run
         if new := sorted({key.rpartition(".")[0] for key in fresh.keys() - fitting.keys()}):
             where = worded(blueprint.task_options)
             run.session.note(f"New at {where}, and so untrained: {listed(new)}.")
-    seed = config.seed if model_seed is None else None
-    loop = Retraining(network, run.retraining_task, config.retrain, seed, run.device)
+    task, settings = run.retraining_task, config.retrain
+    if settings.lr == "auto":
+        settings = settings.but(lr=_rate(run, network, run.path / stage / CHECKPOINT))
+    loop = Retraining(network, task, settings, None if model_seed else config.seed, run.device)
     loop.keeps_best = config.retrain.keep == "best"
-    if model_seed is not None:
+    if model_seed:
         loop.seed = model_seed  # A checkpoint's own prevails, which in format 1 is `config.seed`.
     return loop
+
+
+def _rate(run: Run, network: nn.Module, checkpoint: Path) -> float:
+    """That of the training which is resumed, or else the best in short trials."""
+    if checkpoint.exists():
+        return float(load_checkpoint(checkpoint)["settings"]["lr"])
+    config, session = run.config, run.session
+    with session.saving_first():
+        where = config.seed, run.device, session.should_stop
+        rate = best_rate(network, run.retraining_task, config.retrain, *where)
+    session.note(f"Short trials chose a learning rate of {rate:g}.")
+    return rate
 
 
 def _train(
@@ -105,7 +124,7 @@ def _train(
             lines = [json.dumps(header("metrics") | record) for record in progress.history]
             write_text(run.path / stage / "metrics.jsonl", "\n".join(lines) + "\n")
 
-    checkpoint = run.path / stage / "checkpoint.safetensors"
+    checkpoint = run.path / stage / CHECKPOINT
     if checkpoint.exists():
         run.session.note(f"Resuming from {checkpoint}.")
     try:

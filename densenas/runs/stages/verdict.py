@@ -10,6 +10,7 @@ from scipy.stats import t
 
 CONFIDENCE = 0.95
 EQUAL_COST = ("shuffled", "alpha", "narrow", "thumb", "thumb-longer")
+BOTH_STAGES = ("thumb-longer", "dense-longer")
 _OUTCOMES = {
     "better": "it beat",
     "worse": "it lost to",
@@ -23,8 +24,8 @@ CONTENDERS = {
     "narrow": "dense, made narrower",
     "thumb": "full from the last, else pointwise",
     "thumb-longer": "the same, for both stages' steps",
-    "repaired": "searched, with no retraining",
     "inherited": "searched, from repaired weights",
+    "repaired": "searched, with no retraining",
     "dense-longer": "dense, for both stages' steps",
 }
 
@@ -61,6 +62,8 @@ class Contender:
     sets: dict[str, float]
     lead: Lead | None
     """Of the searched genotype, trained from scratch, over this one."""
+    inherited_lead: Lead | None
+    """Of `inherited`, over one that had as many steps in all."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,11 @@ class Comparison:
 def contenders(entries: dict[str, list[Entry]], *, higher_is_better: bool) -> list[Contender]:
     """Those that were trained for every seed."""
     ours = [entry.score for entry in entries["searched"]]
+    inherited = [entry.score for entry in entries.get("inherited", ())]
 
     def summarised(name: str, seeds: list[Entry]) -> Contender:
         scores = [entry.score for entry in seeds]
+        is_its_match = inherited and name in BOTH_STAGES
         return Contender(
             name=name,
             params=round(statistics.fmean(entry.params for entry in seeds)),
@@ -92,6 +97,7 @@ def contenders(entries: dict[str, list[Entry]], *, higher_is_better: bool) -> li
                 key: statistics.fmean(entry.sets[key] for entry in seeds) for key in seeds[0].sets
             },
             lead=None if name == "searched" else lead(ours, scores, higher_is_better),
+            inherited_lead=lead(inherited, scores, higher_is_better) if is_its_match else None,
         )
 
     return [summarised(name, seeds) for name, seeds in entries.items() if len(seeds) == len(ours)]
@@ -110,7 +116,9 @@ def lead(ours: Sequence[float], theirs: Sequence[float], higher_is_better: bool)
 
 
 def in_words(table: Sequence[Contender]) -> str:
-    leads = {row.name: row.lead for row in table if row.lead and row.name in EQUAL_COST}
+    """Each control is set against the searched network that had as many steps."""
+    controls = [row for row in table if row.name in EQUAL_COST]
+    leads = {row.name: found for row in controls if (found := row.inherited_lead or row.lead)}
     names = {key: ", ".join(n for n in leads if leads[n].outcome == key) for key in _OUTCOMES}
     if not names["worse"] and not names["unclear"]:
         return f"The search won: it beat every control of its cost ({names['better']})."
