@@ -72,7 +72,7 @@ def require_bytes(needed: float, device: torch.device) -> None:
         other = ', or device="cpu"' * (device.type == "cuda")
         raise OutOfMemory(
             f"Shrinking this model takes at least {needed / 1e9:.3g} GB on {device}, and "
-            f"{free / 1e9:.3g} GB are free. Use smaller inputs, or a machine with more memory{other}."
+            f"{free / 1e9:.3g} GB are free. Use smaller inputs, or more memory{other}."
         )
 
 

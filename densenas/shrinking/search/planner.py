@@ -159,15 +159,15 @@ class Planner:
         return [found] if found.time <= needed and self.meter.estimate(found.plan) <= aim else []
 
     def _best_of(self, candidates: list[Candidate]) -> Candidate:
-        """Twice the speed is worth the default `max_drop`, which counts as no loss elsewhere."""
+        """Two that differ by less than the default `max_drop` count as equally good."""
         engine = self.engine
         found = [engine.assessed(x.plan, engine.repaired(x.plan, quick=True)) for x in candidates]
         least, best = min(zip(found, candidates, strict=True), key=lambda pair: pair[0].loss)
         as_good = [
             candidate
             for fidelity, candidate in zip(found, candidates, strict=True)
-            if (speed_up := best.time / candidate.time) >= CLEARLY_FASTER
-            and fidelity.drop - least.drop <= engine.measure.default_max_drop * math.log2(speed_up)
+            if best.time >= CLEARLY_FASTER * candidate.time
+            and fidelity.drop - least.drop <= engine.measure.default_max_drop
         ]
         return min([best, *as_good], key=lambda candidate: candidate.time)
 
