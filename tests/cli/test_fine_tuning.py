@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import densenas as library
 
 from commands import TINY, snapshot, write_pictures
+from toys import parameter_count
 
 TABULAR = ("--space", "toys:Tabular", "--task", "toys:tabular_task")
 
@@ -42,7 +43,7 @@ def test_it_starts_a_new_run_where_the_model_left_off(densenas, run, pictures):
     # The default preset has another space.blocks than the model.
     summary = densenas("retrain", "--model", run, "--data", pictures, "--steps", 2, "--json").json
     assert summary["retrained"]["metrics_at_start"] == pytest.approx(ended)
-    assert recipe(summary) == ("adam", 2e-4)
+    assert recipe(summary) == ("muon", "auto")
     assert Path(summary["run"]).parent == Path("runs") and snapshot(run) == before
 
 
@@ -53,8 +54,8 @@ def test_at_another_scale_only_the_tail_is_new(densenas, model, pictures):
     changed = [name for name in old if not old[name].equal(new[name])]
     assert sorted(changed) == ["tail.detail.0.bias", "tail.detail.0.weight"]
     assert library.load("r")(torch.rand(1, 3, 4, 5)).shape == (1, 3, 12, 15)
-    assert recipe(summary)[0] == "muon"
-    assert recipe(densenas("retrain", "--scale", 2, *options).json)[0] == "adam"
+    assert recipe(summary) == ("muon", 2e-3)
+    assert recipe(densenas("retrain", "--scale", 2, *options).json) == ("muon", "auto")
 
 
 def test_settings_beat_the_defaults_and_a_preset_keeps_the_weights(densenas, model, pictures):
@@ -95,6 +96,31 @@ def test_it_says_when_the_start_was_best(densenas, model, pictures):
     assert "never beat" in densenas(*command, "--set", "retrain.lr=0.5", "--run", "r").err
     torch.testing.assert_close(load_file("r/start/retrained.safetensors"), load_file(model))
     assert "never beat" not in densenas(*command).err
+    densenas(*command, "--set", "retrain.lr=0.5", "--set", "retrain.keep=last", "--run", "last")
+    last, start = load_file("last/start/retrained.safetensors"), load_file(model)
+    assert not any(last[name].equal(start[name]) for name in start)
+
+
+def test_run_takes_a_model_to_any_size_with_no_search(densenas, model, pictures):
+    command = ("run", "--model", model, "--data", pictures, "--steps", 4, "--samples", 16)
+    command += ("--run", "r", "--json", "--budget")
+    assert densenas(*command, "70%", "--max-time", 0).status == 75
+    done = densenas(*command, "70%")
+    assert "trials chose a learning rate" in done.err
+    assert (done.json["search"], done.json["retrained"]["steps"]) == (None, 4)
+    assert Path(done.json["report"]).exists()
+    Path(model).unlink()
+    smaller = densenas(*command, "50%").json
+    for summary, share in ((done.json, 0.7), (smaller, 0.5)):
+        kept = parameter_count(library.load(made(summary))) / summary["derived"]["dense_params"]
+        assert share - 0.15 < kept <= share
+
+
+def test_run_takes_a_finished_search_to_another_size(densenas, run):
+    before = snapshot(run / "search")
+    summary = densenas("run", "--run", run, "--budget", "70%", "--json").json
+    assert made(summary) == run / "budget-70pct/retrained.safetensors"
+    assert snapshot(run / "search") == before
 
 
 @pytest.mark.parametrize(
@@ -108,6 +134,8 @@ def test_it_says_when_the_start_was_best(densenas, model, pictures):
         ("retrain --model m.safetensors --set search.lr=1", ["no bearing"]),
         ("retrain --model m.safetensors --scale 5", ["2, 3 or 4"]),
         ("retrain --model m.safetensors --run runs/first", ["another --run"]),
+        ("run --model m.safetensors", ["--budget", "densenas retrain"]),
+        ("run --model m.safetensors --budget 50% --weights m.safetensors", ["Drop --weights"]),
         ("search --set model=m.safetensors", ["densenas retrain"]),
         ("tune --set model=m.safetensors", ["densenas retrain"]),
     ],

@@ -190,6 +190,10 @@ def test_compare_trains_controls_of_equal_cost_and_resumes(densenas, run):
     assert densenas(*command).json == comparison
     assert snapshot(run) == before
     assert comparison["verdict"] in densenas(*command[:-1]).out
+    usual = {row["name"]: row for row in densenas(*command[:-2], "--json").json["contenders"]}
+    assert rows.keys() - usual.keys() == {"repaired", "dense-longer"}
+    lead = usual["inherited"]["mean"] - usual["thumb-longer"]["mean"]
+    assert usual["thumb-longer"]["inherited_lead"]["mean"] == pytest.approx(lead)
 
 
 @pytest.mark.parametrize("command", [c.callback.__name__ for c in app.registered_commands])

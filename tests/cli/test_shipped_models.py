@@ -70,6 +70,18 @@ def test_a_model_beats_bicubic_on_a_photograph(card, tmp_path):
 
 
 @each_model
+@pytest.mark.parametrize(("size", "dark", "light"), [(1, 0, 255), (1, 70, 200), (2, 0, 255)])
+def test_grey_checks_in_a_colour_picture_stay_grey(card, size, dark, light):
+    picture = skimage.data.chelsea()[100:140, 150:214].copy()
+    checks = (np.indices((40, 40)) // size).sum(0) % 2
+    picture[:, 24:] = np.where(checks, light, dark)[..., None]
+    with torch.no_grad():
+        output = library.load(card.name)(torch.from_numpy(picture).permute(2, 0, 1)[None] / 255)
+    inside = 255 * output[0, :, :, 28 * card.scale :].clamp(0, 1)
+    assert (inside.amax(0) - inside.amin(0)).max() <= 16
+
+
+@each_model
 @pytest.mark.skipif("DENSENAS_DATA" not in os.environ, reason="needs Set5")
 def test_a_card_has_the_true_score(densenas, card):
     set5 = Path(os.environ["DENSENAS_DATA"], "test", "Set5")
@@ -84,7 +96,9 @@ def test_a_model_fine_tunes(densenas, card, pictures, monkeypatch):
     options = ("--preset", "smoke", "--steps", 2, "--data", pictures, "--json")
     summary = densenas("retrain", "--model", card.name, *options).json
     assert (summary["retrained"]["steps"], summary["derived"]["params"]) == (2, card.params)
-    data = yaml.safe_load(Path(summary["run"], "config.yaml").read_text())["data"]
+    config = yaml.safe_load(Path(summary["run"], "config.yaml").read_text())
+    data = config["data"]
+    assert config["loss"]["fourier"] == 3 and data["dithered"] > 0
     assert data.get("jpeg") == ([35, 100] if card.name.endswith(models.PHOTO) else None)
 
 

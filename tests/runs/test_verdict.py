@@ -34,3 +34,10 @@ def test_it_says_plainly_when_the_search_did_not_win():
     assert verdict(shuffled=behind, thumb=ahead) == (
         "The search did not win against every control: it beat shuffled; it lost to thumb."
     )
+
+
+def test_the_longer_control_is_set_against_the_network_that_had_as_many_steps():
+    ahead, further = [0.1, 0.11, 0.09], [0.2, 0.22, 0.19]
+    assert "lost to thumb-longer" in verdict(**{"thumb-longer": ahead})
+    assert verdict(**{"thumb-longer": ahead}, inherited=further).startswith("The search won")
+    assert "lost to thumb" in verdict(thumb=ahead, inherited=further)

@@ -14,6 +14,7 @@ from densenas.deploy import latency
 from densenas.deploy.latency import Stopwatch
 from densenas.deploy.runtimes import EagerTorch
 from densenas.deploy.runtimes.base import Target
+from densenas.quality.objective import Objective
 from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking.calibration import moments
 from densenas.shrinking.calibration.positions import Sample
@@ -21,6 +22,7 @@ from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Latency
 from densenas.shrinking.importance.brain_surgeon import Surgeon
 from densenas.shrinking.pipeline import Shrinker
+from densenas.shrinking.search import planner
 from densenas.space.derived import untrained
 
 from toys import (
@@ -271,3 +273,13 @@ def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):
     assert Clock.seconds(densenas.derive(*trained, budget="300ms", cost="latency").model) <= 0.3
     with pytest.raises(densenas.DenseNASError, match=r"smallest possible budget measures \d\d"):
         densenas.derive(*trained, budget="5%", cost="latency")
+
+
+@pytest.mark.parametrize(("max_drop", "has_thin_layers"), [(0, True), (np.inf, False)])
+def test_the_faster_of_two_as_good_is_taken(trained, monkeypatch, max_drop, has_thin_layers):
+    monkeypatch.setattr(Objective, "default_max_drop", max_drop)
+    monkeypatch.setattr(planner, "CLEARLY_FASTER", 1.05)  # so small a network is mostly overhead
+    found = densenas.derive(*trained, budget="50%")
+    assert any(change.rank or change.keep for change in found.genotype.changes.values()) == (
+        has_thin_layers
+    )

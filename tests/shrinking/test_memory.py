@@ -9,6 +9,7 @@ from torch import nn
 
 import densenas
 from densenas.shrinking.calibration import memory
+from densenas.shrinking.calibration.moments import Gram
 
 from toys import assert_same_state
 
@@ -48,3 +49,19 @@ def test_a_model_that_cannot_fit_is_refused_before_it_runs(monkeypatch, tmp_path
         densenas.shrink(model, torch.randn(8, 16), budget="50%", device="cpu")
     with pytest.raises(densenas.DenseNASError, match=r"takes at least .* GB on cpu"):
         densenas.accelerate(model, torch.randn(8, 16), tmp_path / "a.onnx")
+
+
+def test_samples_that_cannot_fit_are_refused_before_they_are_measured(monkeypatch):
+    monkeypatch.setattr(memory, "_free_bytes", lambda _: 500_000)
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 3, 1))
+    assert densenas.shrink(model, torch.rand(16, 3, 8, 8), budget="80%").cost.params < 115
+    with pytest.raises(densenas.DenseNASError, match="smaller inputs"):
+        densenas.shrink(model, torch.rand(16, 3, 128, 128), budget="80%")
+
+
+@pytest.mark.parametrize("features", [1, 128, 129, 1100])
+def test_a_product_that_is_held_in_bands_is_whole(features):
+    rows, total = torch.randn(2, 40, features, dtype=torch.float64), Gram()
+    for some in rows.split(25, 1):
+        total.add(some)
+    torch.testing.assert_close(total.result(), rows.mT @ rows)

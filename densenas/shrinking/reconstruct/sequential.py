@@ -63,7 +63,7 @@ def repair(
             if gathered[layer].parts and (use == 0 or is_last):
                 blocks = quotas.blocks(layer, plan.features(layer))
                 rows = gathered[layer].joined(keep=not is_last)
-                if rows.features.nbytes > RELEASED_FROM:
+                if rows.features.nbytes + 2 * rows.targets.nbytes > RELEASED_FROM:
                     release_free_memory()
                 fits[layer.name] = Regression(plan, rows, blocks, statistics[layer], quick).fit()
                 del rows

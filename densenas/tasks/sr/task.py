@@ -83,7 +83,7 @@ class SuperResolution(BaseTask):
             with_zooms(part, data.zooms, reduction, side, cache)
             for part in (images.weights, images.alpha)
         )
-        varied = generated, data.generated, data.recolour, data, data.candidates, data.dithered
+        varied = generated, data.generated, data.recolour, data, data.candidates
         self._patches = {
             "weights": Patches(weights, reduction, side, *varied),
             "alpha": Patches(alpha, reduction, side, degradation=data),
@@ -108,7 +108,8 @@ class SuperResolution(BaseTask):
         if type(self).batches is not SuperResolution.batches:
             return self.batches(part, seed, start)
         place = device if device.type == "cuda" else torch.device("cpu")
-        cut = partial(self._cut, part, seed)
+        # Only trainings come here. In calibration, dithering would outweigh all the photographs.
+        cut = partial(self._cut, part, seed, dithered=self.data.dithered * (part != "alpha"))
         return (crops.finished(place) for crops in cut_ahead(cut, start))
 
     def inputs(self, batch: Batch) -> tuple[Tensor]:
@@ -150,9 +151,9 @@ class SuperResolution(BaseTask):
         held = counted(len(self.validated_on), "validation image")
         return f"{len(self.trained_on)} training and {held}"
 
-    def _cut(self, part: Part, seed: int, number: int) -> Crops:
+    def _cut(self, part: Part, seed: int, number: int, dithered: float = 0) -> Crops:
         random = np.random.default_rng([get_args(Part).index(part), number, seed % 2**64])
-        return self._patches[part].cut(self.data.batch, random)
+        return self._patches[part].cut(self.data.batch, random, dithered)
 
     def _reduction(self) -> int:
         """How many times smaller than the images the model's inputs are."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from densenas.errors import DenseNASError
 from densenas.tasks.sr.bicubic import Bicubic, reduce
+from densenas.tasks.sr.data.dithering import dither
 from densenas.tasks.sr.data.pairs import pair_of
 from densenas.tasks.sr.data.patches import Patches
 from densenas.tasks.sr.data_settings import DataSettings, LossSettings
@@ -218,3 +219,24 @@ def test_the_fourier_loss_is_the_l1_of_the_errors_spectrum():
     expected = np.abs(error).mean() + 3 * np.abs([spectrum.real, spectrum.imag]).mean()
     loss = SuperResolution(loss=LossSettings(fourier=3)).loss(output, (None, target))
     assert float(loss) == pytest.approx(expected, rel=1e-5)
+
+
+@given(scale=st.integers(1, 4), side=st.integers(4, 20), seed=st.integers(0, 10**6))
+def test_dithering_paints_one_place_of_both_patches_in_two_inks(scale, side, seed):
+    small = np.full((side, side, 3), (1, 2, 254), np.uint8)
+    large = small.repeat(scale, 0).repeat(scale, 1)
+    dither(small, large, np.random.default_rng(seed))
+    assert (large == np.kron(small, np.ones((scale, scale, 1), np.uint8))).all()
+    assert len({*map(tuple, small.reshape(-1, 3))} - {(1, 2, 254)}) in (1, 2)
+
+
+def test_a_dithered_patch_teaches_its_colour_alone():
+    task = SuperResolution(data=DataSettings(dithered=0.5, batch=16))
+    batch = _, large, is_dithered = next(task.batches_for(torch.device("cpu"), "all", 0))
+    share, marks = float(is_dithered.float().mean()), is_dithered.view(-1, 1, 1, 1)
+    assert 0.2 < share < 0.8
+    _, plain = next(task.batches("all", 0))  # as shrinking calibrates on them
+    assert (large != plain).flatten(1).any(1).equal(is_dithered)
+    assert task.loss(large + 0.1, batch) == pytest.approx(0.1 * (1 - share))
+    tint = torch.tensor([0.587, -0.299, 0]).view(1, 3, 1, 1)
+    assert task.loss(large + marks * tint, batch) == pytest.approx(share * (0.587 + 0.299) / 3)

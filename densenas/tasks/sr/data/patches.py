@@ -72,9 +72,8 @@ class Patches:
     degradation: Degradation = _CLEAN
     candidates: int = 1
     """Each patch is the most detailed of this many."""
-    dithered: float = 0
 
-    def cut(self, batch: int, random: np.random.Generator) -> Crops:
+    def cut(self, batch: int, random: np.random.Generator, dithered: float = 0) -> Crops:
         side, k = self.side, self.scale
         small, large = (np.empty((batch, n, n, 3), np.uint8) for n in (side, side * k))
         draws = random.random((batch, self.candidates, 5))
@@ -93,9 +92,9 @@ class Patches:
                     patches[row] = patches[row][..., colours[row, :3]] ^ 255 * colours[row, 3]
             small[row] = degraded(small[row], large[row], self.degradation, random, is_patch=True)
         colours = None if self.degradation.degrades else colours
-        if not self.dithered:
+        if not dithered:
             return Crops(small, large, symmetries, colours, None)
-        is_dithered = random.random(batch) < self.dithered
+        is_dithered = random.random(batch) < dithered
         for row in np.flatnonzero(is_dithered):
             dither(small[row], large[row], random)
         return Crops(small, large, symmetries, colours, is_dithered)
