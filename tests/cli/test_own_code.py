@@ -81,7 +81,7 @@ def test_a_trained_model_goes_from_its_weights_to_a_budget(densenas, pictures, w
     assert (library.load(run, space)(x) - teacher(x)).norm() < 0.05 * teacher(x).norm()
     retrained = densenas("retrain", "--space", space, "--steps", 2)
     assert (retrained.status, "Traceback" in retrained.err) == (0, False)
-    assert json.loads((run / "run.json").read_text())["settings"]["retrain.optimizer"] == "adam"
+    assert json.loads((run / "run.json").read_text())["settings"]["retrain.lr"] == "auto"
 
 
 def test_a_space_of_ones_own_may_move(densenas, pictures):

@@ -164,8 +164,9 @@ def test_a_chain_of_fine_tunings_gets_new_batches(densenas, pictures, monkeypatc
     monkeypatch.setattr(Loop, "batch", lambda *given: seen.append(batch(*given)) or seen[-1])
     for model, run in [("x2-tiny", "a"), ("a", "b"), ("a", "c")]:
         options = ("--data", pictures, "--preset", "smoke", "--steps", 1, "--run", run)
+        options += ("--set", "retrain.lr=1e-3")  # or trials would draw batches too
         assert densenas("retrain", "--model", model, *options).status == 0
-    first, second, repeated = (small for small, _ in seen)
+    first, second, repeated = (small for small, *_ in seen)
     assert not first.equal(second) and second.equal(repeated)
 
 

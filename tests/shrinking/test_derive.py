@@ -22,7 +22,6 @@ from densenas.shrinking.config import Rule
 from densenas.shrinking.cost.meters import Latency
 from densenas.shrinking.importance.brain_surgeon import Surgeon
 from densenas.shrinking.pipeline import Shrinker
-from densenas.shrinking.search import planner
 from densenas.space.derived import untrained
 
 from toys import (
@@ -278,8 +277,7 @@ def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):
 @pytest.mark.parametrize(("max_drop", "has_thin_layers"), [(0, True), (np.inf, False)])
 def test_the_faster_of_two_as_good_is_taken(trained, monkeypatch, max_drop, has_thin_layers):
     monkeypatch.setattr(Objective, "default_max_drop", max_drop)
-    monkeypatch.setattr(planner, "CLEARLY_FASTER", 1.05)  # so small a network is mostly overhead
-    found = densenas.derive(*trained, budget="50%")
+    found = densenas.derive(*trained, budget="35%")
     assert any(change.rank or change.keep for change in found.genotype.changes.values()) == (
         has_thin_layers
     )

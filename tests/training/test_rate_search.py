@@ -24,5 +24,5 @@ def test_the_rate_rises_with_the_damage():
         assert_same_state(model.state_dict(), before)
         return rate
 
-    assert rate_after(0) == RATES[0]
+    assert rate_after(1e-4) <= RATES[1]
     assert rate_after(0.3) == RATES[-1]

@@ -21,6 +21,8 @@ Offloaded = Callable[[], Tensor]
 KEPT_IN_MEMORY = 2**26
 """So that a small network needs no file."""
 
+TRIMMED_GROWTH = 2**27
+
 COPIES = 4
 """The least that shrinking holds at its peak, in multiples of the weights in float32: a working
 copy, the statistics, a plan's weights and its network."""
@@ -60,6 +62,20 @@ def release_free_memory() -> None:
     """glibc keeps the holes that activations leave between samples: a gigabyte on DenseNet-121."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
+
+
+class HeapTrimmer:
+    """Releases free memory once the process has grown: each release costs page faults."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._size = self._process.memory_info().rss
+
+    def __call__(self) -> None:
+        if (size := self._process.memory_info().rss) > self._size + TRIMMED_GROWTH:
+            release_free_memory()
+            size = self._size = self._process.memory_info().rss
+        self._size = min(self._size, size)
 
 
 def require_memory(model: nn.Module, device: torch.device) -> None:

@@ -39,7 +39,11 @@ class LowRank(Move):
             while left:
                 best, loss, saving = min(left, key=lambda o: search.rate(o[1] - lost, o[2] - saved))
                 take = partial(best._lower, search.plan, layer)
+                # A step brings the earlier ones with it, so it must never look cheaper than those.
+                loss = max(loss, lost * saving / saved) if saved else loss
                 yield Offer(loss - lost, saving - saved, [] if saved else [layer], take)
+                if search.overshoots(saving):
+                    break
                 lost, saved, floor = loss, saving, floor or 0.75 * best.rank
                 left = [o for o in left if o[0].split == best.split and o[0].rank >= floor]
                 left = [o for o in left if o[2] > saved]

@@ -11,7 +11,7 @@ from torch import Tensor
 from densenas.graph.layer import Layer
 from densenas.graph.running import RandomStream, devices_of, full_precision
 from densenas.shrinking.apply.masks import Fits, Masked, Reading, unrepaired
-from densenas.shrinking.calibration.memory import release_free_memory
+from densenas.shrinking.calibration.memory import HeapTrimmer, release_free_memory
 from densenas.shrinking.calibration.moments import lowered
 from densenas.shrinking.calibration.statistics import (
     LayerSamples,
@@ -26,9 +26,6 @@ Stops = dict[tuple[Layer, int], int]
 
 HELD_BACK = 7
 """One chunk in so many is fitted to by no layer, and keeps the fits from learning the samples."""
-
-STOPS_PER_RELEASE, RELEASED_FROM = 4, 2**27
-"""Released pages must be faulted in again, so releasing them at every layer would be slow."""
 
 
 @torch.no_grad()
@@ -45,26 +42,24 @@ def repair(
     fits = unrepaired(plan, with_forms=False)
     calls = sorted((op.index, layer, use) for layer in due for use, op in enumerate(layer.calls))
     stops = {(layer, use): stop for stop, (_, layer, use) in enumerate(calls)}
-    runs: list[_Waiting] = []
+    runs, trim = list[_Waiting](), HeapTrimmer()
     gathered = {layer: _Gathering() for layer in due}
     try:
         for (layer, use), stop in stops.items():
             progress(stop, len(stops))
-            if stop % STOPS_PER_RELEASE == 0:
-                release_free_memory()
             for number in range(len(runs), min(len(chunks), len(recordings), quotas.chunks[layer])):
                 runs.append(_Waiting(plan, fits, stops, samples, number))
             for number, run in enumerate(runs):
                 reading, target = run.go_to(stop), targets.get((layer, use, number))
                 if reading is not None and target is not None:
                     gathered[layer].add(reading, target, is_held_back=number % HELD_BACK == 1)
+                trim()
             # A layer that runs several times is fitted to its first call, and then to all.
             is_last = use == len(layer.calls) - 1
             if gathered[layer].parts and (use == 0 or is_last):
                 blocks = quotas.blocks(layer, plan.features(layer))
                 rows = gathered[layer].joined(keep=not is_last)
-                if rows.features.nbytes + 2 * rows.targets.nbytes > RELEASED_FROM:
-                    release_free_memory()
+                trim()
                 fits[layer.name] = Regression(plan, rows, blocks, statistics[layer], quick).fit()
                 del rows
         progress(len(stops), len(stops))

@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     amount: float
 
 
-class Candidate(NamedTuple):
+class _Candidate(NamedTuple):
     factors: Mapping[str, float]
     """The moves that made it, each with a factor on its estimated losses."""
     plan: Plan
@@ -139,26 +139,29 @@ class Planner:
             best = self._best_of(candidates)
         self._factors, self._judged = best.factors, best.plan
 
-    def _candidate(self, factors: Mapping[str, float], aim: float) -> Candidate:
+    def _candidate(self, factors: Mapping[str, float], aim: float) -> _Candidate:
         self._factors = factors
         self.forget()
         plan, overhead = self._plan(aim), self.meter.overhead
-        return Candidate(factors, plan, overhead.time(plan) if overhead else 1)
+        return _Candidate(factors, plan, overhead.time(plan) if overhead else 1)
 
-    def _unnarrowed(self, others: list[Candidate], aim: float) -> list[Candidate]:
-        """The plan that keeps whole layers, where thin ones would waste much of the saving."""
+    def _unnarrowed(self, others: list[_Candidate], aim: float) -> list[_Candidate]:
+        """The plan that cuts connections instead, where thin layers waste much of the saving."""
         overhead, dense = self.meter.overhead, self.engine.dense
         factors = {move: 1.0 for move in self.moves if move not in NARROWING_MOVES}
-        if overhead is None or len(factors) in (0, len(self.moves)):
+        may_cut = "connection" in factors and any(x.can_cut for x in dense.live_layers())
+        if overhead is None or not may_cut or len(factors) == len(self.moves):
             return []
         needed = max(other.time for other in others) / CLEARLY_FASTER
         if overhead.time(dense) * aim / self.meter.estimate(dense) > needed:
             return []
         found = self._candidate(factors, aim)
         self.forget()
-        return [found] if found.time <= needed and self.meter.estimate(found.plan) <= aim else []
+        # Its steps are coarse, and one that is faster for being smaller is no gain.
+        uses_budget = (1 - UNUSED) * aim <= self.meter.estimate(found.plan) <= aim
+        return [found] if uses_budget and found.time <= needed else []
 
-    def _best_of(self, candidates: list[Candidate]) -> Candidate:
+    def _best_of(self, candidates: list[_Candidate]) -> _Candidate:
         """Two that differ by less than the default `max_drop` count as equally good."""
         engine = self.engine
         found = [engine.assessed(x.plan, engine.repaired(x.plan, quick=True)) for x in candidates]
