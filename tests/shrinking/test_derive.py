@@ -274,10 +274,8 @@ def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):
         densenas.derive(*trained, budget="5%", cost="latency")
 
 
-@pytest.mark.parametrize(("max_drop", "has_thin_layers"), [(0, True), (np.inf, False)])
-def test_the_faster_of_two_as_good_is_taken(trained, monkeypatch, max_drop, has_thin_layers):
+@pytest.mark.parametrize(("max_drop", "is_taken"), [(0, False), (np.inf, True)])
+def test_the_faster_of_two_as_good_is_taken(trained, monkeypatch, max_drop, is_taken):
     monkeypatch.setattr(Objective, "default_max_drop", max_drop)
-    found = densenas.derive(*trained, budget="35%")
-    assert any(change.rank or change.keep for change in found.genotype.changes.values()) == (
-        has_thin_layers
-    )
+    faster = densenas.derive(*trained, budget="35%", moves="connection,branch")
+    assert (densenas.derive(*trained, budget="35%").genotype == faster.genotype) == is_taken
