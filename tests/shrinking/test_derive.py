@@ -14,7 +14,7 @@ from densenas.deploy import latency
 from densenas.deploy.latency import Stopwatch
 from densenas.deploy.runtimes import EagerTorch
 from densenas.deploy.runtimes.base import Target
-from densenas.quality.objective import Objective
+from densenas.quality.recognition import MEASURES
 from densenas.search_spaces.crdn import CascadeSpace
 from densenas.shrinking.calibration import moments
 from densenas.shrinking.calibration.positions import Sample
@@ -274,8 +274,9 @@ def test_a_latency_budget_follows_the_measurements(trained, monkeypatch):
         densenas.derive(*trained, budget="5%", cost="latency")
 
 
-@pytest.mark.parametrize(("max_drop", "is_taken"), [(0, False), (np.inf, True)])
+@pytest.mark.parametrize(("max_drop", "is_taken"), [(1e-9, False), (1e9, True)])
 def test_the_faster_of_two_as_good_is_taken(trained, monkeypatch, max_drop, is_taken):
-    monkeypatch.setattr(Objective, "default_max_drop", max_drop)
+    for measure in MEASURES.values():
+        monkeypatch.setattr(measure, "default_max_drop", max_drop)
     faster = densenas.derive(*trained, budget="35%", moves="connection,branch")
     assert (densenas.derive(*trained, budget="35%").genotype == faster.genotype) == is_taken
