@@ -52,7 +52,7 @@ def _show_run(summary: Summary, against: str) -> None:
             f" ms dense, {derived.dense_seconds / derived.seconds:.2f} times as fast."
         )
     dense = summary.search.metrics if summary.search else derived.dense_metrics
-    first = "The model" if retrained and not summary.search and not dense else "Derived"
+    first = "The model" if retrained and not summary.search and not derived.notes else "Derived"
     rows: list[tuple[str, int | None, dict[str, float] | None]] = [
         *((name.capitalize(), None, metrics) for name, metrics in summary.baselines.items()),
         ("Supernet" if summary.search else "As given", derived.dense_params, dense),

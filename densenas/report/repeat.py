@@ -5,6 +5,7 @@ import shlex
 from densenas.report.contents import Contents
 from densenas.runs import folder, user_code
 from densenas.runs.configuration.config import CODE_FLAGS
+from densenas.shrinking.config import is_by_rule
 from densenas.text import short_names
 
 
@@ -28,7 +29,7 @@ def repeat(contents: Contents) -> tuple[str, list[str]]:
 
     if contents.search_history:
         add("search", "")
-    if derived and (by_rule := derived.name.startswith(("budget", "threshold"))):
+    if derived and (by_rule := is_by_rule(derived.name)):
         add("derive", derived.name, *start)
         caveats += ["Latency is measured, so the wiring may differ."] * bool(derived.seconds)
     if derived and training:

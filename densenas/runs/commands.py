@@ -17,9 +17,10 @@ from densenas.runs.results import DerivationResult, Front, NetworkSize, Training
 from densenas.runs.run import Run
 from densenas.runs.session import Session
 from densenas.runs.stages import derivation, training
-from densenas.shrinking.config import Rule
+from densenas.shrinking.config import Rule, is_by_rule
 from densenas.space.genotype import Genotype
 from densenas.tasks.plugin import HeldOut
+from densenas.text import worded
 
 
 @dataclass
@@ -63,6 +64,11 @@ def run_of_all_stages(path: Path | None, given: Overrides, session: Session) -> 
             f"Give a --budget for {run.config.model}, such as 50%. To train it on at its present "
             "size, use 'densenas retrain'."
         )
+    if run.start and run.blueprint.task_options != run.start.model.blueprint.task_options:
+        raise DenseNASError(
+            f"{run.config.model} is made for {worded(run.start.model.blueprint.task_options)}. "
+            "Change that first with 'densenas retrain', or take another model."
+        )
     run.check_for_search()
     return run
 
@@ -82,6 +88,10 @@ def all_stages(run: Run, tests: Sequence[HeldOut]) -> Summary:
     keep_start(run)
     summary = search(run)
     summary.retrained = training.retrain(run, summary.derived, current=True)
+    current = folder.current_model(run.path)
+    is_other_rule = current.parent.name != summary.derived.name and is_by_rule(current.parent.name)
+    if is_other_rule or current.stem == "inherited":  # although this training was finished before
+        run.point_to(summary.model)
     summary.baselines, file = run.baselines(), run.path / summary.retrained.model
     for test in tests:
         rows = {name: vars(test.score(net)) for name, net in run.plugin.baselines().items()}

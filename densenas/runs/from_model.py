@@ -27,7 +27,8 @@ def from_model(path: Path | None, given: Overrides, session: Session) -> Run:
     name = stored["model"] if asked is None else model_name(str(asked), None, session)
     place = name if is_shipped(name) else str(absolute(Path(name)))
     is_gone = not is_shipped(name) and not Path(place).exists()
-    wants_copy = place == stored.get("model") and (asked is None or is_gone)
+    # A later version may ship other weights under the same name.
+    wants_copy = place == stored.get("model") and (asked is None or is_gone or is_shipped(name))
     digest = folder.stored(path, "identity").get("model")
     is_copy = path and wants_copy and (path / folder.START).exists()
     file = path / folder.START if path and is_copy else model_path(name if is_gone else place)
@@ -95,8 +96,9 @@ def _config(blueprint: Blueprint, stored: Mapping[str, Any], given: Overrides) -
         raise DenseNASError(
             f"{space.origin}: the model's space is {network['space.name']}, not {space.value}."
         )
-    suited = defaults(Config.resolve(given, {**network, **stored, **preset}, shape).flat())
-    base = dict(stored) or suited | network | (blueprint.data_settings or {})
+    asked = Config.resolve(given, {**network, **stored, **preset}, shape)
+    suited, carried = defaults(asked.flat()), asked.plugin.inherited(blueprint.data_settings or {})
+    base = dict(stored) or suited | network | carried
     if stored:  # Where the run took the default rates, another kind of training takes its own.
         taken, usual, due = ([*map(x.get, _RATES)] for x in (stored, defaults(stored), suited))
         if due != usual and taken in (usual, _TRAINED_RATES_IN_FORMAT_2):

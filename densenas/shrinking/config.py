@@ -23,6 +23,11 @@ CROWDED = 10
 CROWDED_BUDGET = "50%"
 
 
+def is_by_rule(name: str) -> bool:
+    """Whether this is the `name` of some `Rule`."""
+    return name.startswith(("budget", "threshold"))
+
+
 class Rule(Settings):
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     budget: str | None = None

@@ -1,7 +1,6 @@
 """Chooses the learning rate for a network that is already trained, by short trials."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -20,12 +19,7 @@ TRIAL_SHARE, FEWEST_TRIAL_STEPS, MOST_TRIAL_STEPS = 0.03, 6, 50
 
 
 def best_rate(
-    model: nn.Module,
-    task: BaseTask,
-    settings: TrainSettings,
-    seed: int,
-    device: torch.device,
-    should_stop: Callable[[], bool] = lambda: False,
+    model: nn.Module, task: BaseTask, settings: TrainSettings, seed: int, device: torch.device
 ) -> float:
     """Climbs from the middle of `RATES` to the one that does best. `model` stays as it is."""
     steps = min(max(round(TRIAL_SHARE * settings.steps), FEWEST_TRIAL_STEPS), MOST_TRIAL_STEPS)
@@ -37,7 +31,7 @@ def best_rate(
             return -math.inf
         try:
             trial = Retraining(copied(model), task, short.but(lr=RATES[at]), seed, device)
-            last = trial.run(should_stop=should_stop).history[-1]["metrics"]
+            last = trial.run().history[-1]["metrics"]
         except Diverged:
             return -math.inf
         return ranks.from_first(-last["loss"] if "loss" in last else task.merit(last))

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import densenas as library
+from densenas import models
 
 from commands import TINY, snapshot, write_pictures
 from toys import parameter_count
@@ -121,6 +122,16 @@ def test_run_takes_a_finished_search_to_another_size(densenas, run):
     summary = densenas("run", "--run", run, "--budget", "70%", "--json").json
     assert made(summary) == run / "budget-70pct/retrained.safetensors"
     assert snapshot(run / "search") == before
+    first = densenas("run", "--run", run, "--budget", "50%", "--json").json
+    assert json.loads((run / "current.json").read_text())["model"] == first["retrained"]["model"]
+
+
+def test_a_run_goes_on_when_its_shipped_model_has_been_replaced(densenas, pictures, monkeypatch):
+    command = ("retrain", "--model", "x2-tiny", "--data", pictures, "--steps", 0, "--run", "r")
+    first = densenas(*command, "--json").json
+    shutil.copy(models.file_of("x2"), "x2-tiny.safetensors")
+    monkeypatch.setattr(models, "FOLDER", Path.cwd())
+    assert densenas(*command, "--json").json == first
 
 
 @pytest.mark.parametrize(
@@ -136,6 +147,8 @@ def test_run_takes_a_finished_search_to_another_size(densenas, run):
         ("retrain --model m.safetensors --run runs/first", ["another --run"]),
         ("run --model m.safetensors", ["--budget", "densenas retrain"]),
         ("run --model m.safetensors --budget 50% --weights m.safetensors", ["Drop --weights"]),
+        ("run --model m.safetensors --budget 50% --scale 3", ["made for", "densenas retrain"]),
+        ("retrain --model m.safetensors --set retrain.lr=Auto", ["retrain.lr: ", "or auto"]),
         ("search --set model=m.safetensors", ["densenas retrain"]),
         ("tune --set model=m.safetensors", ["densenas retrain"]),
     ],

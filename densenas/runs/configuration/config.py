@@ -1,7 +1,7 @@
 """The configuration of a run: a preset or its stored settings, under what the user gave."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -37,6 +37,14 @@ class RetrainSettings(TrainSettings):
     from_scratch: bool = False
     keep: Literal["best", "last"] = "best"
     """Which weights: `last` is for what validation cannot see, such as colour."""
+
+    @field_validator("lr", mode="wrap")
+    @classmethod
+    def _names_both_forms(cls, value: Any, checked: Callable[[Any], Any]) -> Any:
+        try:
+            return checked(value)
+        except ValueError:
+            raise ValueError(f"give a number greater than 0, or auto, not {value!r:.60}.") from None
 
 
 class Config(Settings):

@@ -54,7 +54,11 @@ def compare(
             with nullcontext() if seed == numbers[0] else seeded_run.opened(place, ("derive",)):
                 for name, derived, result in _networks(seeded_run, inherited):
                     entries.setdefault(name, []).append(_entry(seeded_run, derived, result, tests))
-        table = contenders(entries, higher_is_better=run.task.higher_is_better)
+        table = contenders(
+            entries,
+            higher_is_better=run.task.higher_is_better,
+            is_pretrained=bool(run.config.weights),
+        )
         comparison = Comparison(
             run=str(run.path),
             rule=str(run.rule),

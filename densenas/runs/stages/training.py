@@ -23,7 +23,7 @@ from densenas.stored import JsonFile, header, write_json
 from densenas.text import listed, worded
 from densenas.training.loop import Loop
 from densenas.training.progress import Callback, Progress
-from densenas.training.rate_search import best_rate
+from densenas.training.rate_search import RATES, best_rate
 from densenas.training.retraining import Retraining
 from densenas.training.tensor_files import load_checkpoint, write_tensors
 
@@ -107,11 +107,12 @@ def _rate(run: Run, network: nn.Module, checkpoint: Path) -> float:
     """That of the training which is resumed, or else the best in short trials."""
     if checkpoint.exists():
         return float(load_checkpoint(checkpoint)["settings"]["lr"])
-    config, session = run.config, run.session
-    with session.saving_first():
-        where = config.seed, run.device, session.should_stop
-        rate = best_rate(network, run.retraining_task, config.retrain, *where)
-    session.note(f"Short trials chose a learning rate of {rate:g}.")
+    settings, session = run.config.retrain, run.session
+    if not settings.steps:
+        return RATES[0]
+    session.note("Trying learning rates.")
+    rate = best_rate(network, run.retraining_task, settings, run.config.seed, run.device)
+    session.note(f"The trials chose a learning rate of {rate:g}.")
     return rate
 
 

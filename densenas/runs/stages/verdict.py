@@ -78,14 +78,16 @@ class Comparison:
     verdict: str
 
 
-def contenders(entries: dict[str, list[Entry]], *, higher_is_better: bool) -> list[Contender]:
-    """Those that were trained for every seed."""
+def contenders(
+    entries: dict[str, list[Entry]], *, higher_is_better: bool, is_pretrained: bool = False
+) -> list[Contender]:
+    """Those that were trained for every seed. No control has a pretrained supernet's steps."""
     ours = [entry.score for entry in entries["searched"]]
     inherited = [entry.score for entry in entries.get("inherited", ())]
 
     def summarised(name: str, seeds: list[Entry]) -> Contender:
         scores = [entry.score for entry in seeds]
-        is_its_match = inherited and name in BOTH_STAGES
+        is_its_match = inherited and name in BOTH_STAGES and not is_pretrained
         return Contender(
             name=name,
             params=round(statistics.fmean(entry.params for entry in seeds)),

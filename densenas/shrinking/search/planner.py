@@ -133,7 +133,7 @@ class Planner:
             for factor in factors
         ]
         candidates += self._unnarrowed(candidates, aim)
-        best = candidates[0]
+        best = candidates[-1]  # whose search is still at hand
         if any(candidate.plan != best.plan for candidate in candidates):
             self.forget()
             best = self._best_of(candidates)
