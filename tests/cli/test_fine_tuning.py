@@ -105,9 +105,9 @@ def test_it_says_when_the_start_was_best(densenas, model, pictures):
 def test_run_takes_a_model_to_any_size_with_no_search(densenas, model, pictures):
     command = ("run", "--model", model, "--data", pictures, "--steps", 4, "--samples", 16)
     command += ("--run", "r", "--json", "--budget")
-    assert densenas(*command, "70%", "--max-time", 0).status == 75
+    stopped = densenas(*command, "70%", "--max-time", 0)
     done = densenas(*command, "70%")
-    assert "trials chose a learning rate" in done.err
+    assert stopped.status == 75 and "trials chose" in stopped.err and "trials" not in done.err
     assert (done.json["search"], done.json["retrained"]["steps"]) == (None, 4)
     assert Path(done.json["report"]).exists()
     Path(model).unlink()

@@ -36,7 +36,8 @@ def _pattern(picture: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Where the second ink goes."""
     side = len(picture)
     down, across = np.indices(picture.shape) + random.integers(8, size=(2, 1, 1))
-    ramp = np.linspace(*random.uniform(0, 255, 2), side)[None].repeat(side, 0)
+    left, right = random.uniform(0, 255, 2)
+    ramp = np.linspace(left, right, side)[None].repeat(side, 0)
     tones = [picture, ramp, ramp * 0 + ramp[0, 0]][random.integers(3)]
     match random.choice(["checks", "stripes", "tiles", "ordered", "diffused", "noise"]):
         case "checks":

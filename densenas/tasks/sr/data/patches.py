@@ -95,7 +95,7 @@ class Patches:
         if not dithered:
             return Crops(small, large, symmetries, colours, None)
         is_dithered = random.random(batch) < dithered
-        for row in np.flatnonzero(is_dithered):
+        for row in np.flatnonzero(is_dithered).tolist():
             dither(small[row], large[row], random)
         return Crops(small, large, symmetries, colours, is_dithered)
 
