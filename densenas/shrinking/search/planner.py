@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from densenas.graph.running import full_precision
+from densenas.quality.fidelity import Fidelity
 from densenas.shrinking.cost.meters import Meter
 from densenas.shrinking.engine import Engine
 from densenas.shrinking.search.greedy import GreedySearch
@@ -21,6 +22,8 @@ NARROWING_MOVES = ("width", "rank")
 """They repair best, but a runtime pads thin layers, and each factor is one more call."""
 CLEARLY_FASTER = 1.25
 """A smaller ratio of estimated times is within the estimate's error."""
+LIKELY_FASTER, SLIGHT_DROP = 1.1, 0.2
+"""Whole layers gain more than is estimated, so this ratio is worth this share of `max_drop`."""
 
 CORRECTIONS, MOST_CORRECTIONS = 5, 12
 """Each builds and measures a network. The first follow the slope, and the rest bisect, for as long
@@ -152,7 +155,7 @@ class Planner:
         may_cut = "connection" in factors and any(x.can_cut for x in dense.live_layers())
         if overhead is None or not may_cut or len(factors) == len(self.moves):
             return []
-        needed = max(other.time for other in others) / CLEARLY_FASTER
+        needed = max(other.time for other in others) / LIKELY_FASTER
         if overhead.time(dense) * aim / self.meter.estimate(dense) > needed:
             return []
         found = self._candidate(factors, aim)
@@ -166,11 +169,19 @@ class Planner:
         engine = self.engine
         found = [engine.assessed(x.plan, engine.repaired(x.plan, quick=True)) for x in candidates]
         least, best = min(zip(found, candidates, strict=True), key=lambda pair: pair[0].loss)
+
+        def is_as_good(fidelity: Fidelity, candidate: _Candidate) -> bool:
+            share = (fidelity.drop - least.drop) / engine.measure.default_max_drop
+            speed_up, is_whole = (
+                best.time / candidate.time,
+                len(candidate.factors) < len(self.moves),
+            )
+            return (speed_up >= CLEARLY_FASTER and share <= 1) or (
+                is_whole and speed_up >= LIKELY_FASTER and share <= SLIGHT_DROP
+            )
+
         as_good = [
-            candidate
-            for fidelity, candidate in zip(found, candidates, strict=True)
-            if best.time >= CLEARLY_FASTER * candidate.time
-            and fidelity.drop - least.drop <= engine.measure.default_max_drop
+            x for fidelity, x in zip(found, candidates, strict=True) if is_as_good(fidelity, x)
         ]
         return min([best, *as_good], key=lambda candidate: candidate.time)
 
