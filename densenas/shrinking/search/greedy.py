@@ -19,7 +19,9 @@ FIXED_PENALTY = 100.0
 """On the loss of a move in a layer that cannot be refitted, such as a tied one. The estimate
 assumes a refit. Much more would spare that layer by destroying the others."""
 SPARE, OVERSHOOT_PENALTY = 0.02, 100.0
-"""A move that would leave more than this share of the limit unused has this factor on its loss."""
+"""A move that would leave more than this share of the cost unused has this factor on its loss."""
+DEEP_CUT = 0.4
+"""Under this share of the cost, `SPARE` is of the limit: it would be much of a small budget."""
 
 
 class GreedySearch:
@@ -38,7 +40,7 @@ class GreedySearch:
         """For the layers that still read something, and are read."""
         self.units_to_drop = Counter[DependencyGroup]()
         """An offer says how many go. The end of its round says which."""
-        self._need = self._spare = math.inf
+        self._need, self._spare, self._whole = math.inf, 0.0, prices.total(plan)
         self.refresh()
 
     def rounds(self, limit: float) -> Iterator[float]:
@@ -46,7 +48,7 @@ class GreedySearch:
         while (cost := self.prices.total(self.plan)) > limit:
             yield cost
             self._need = need = cost - limit
-            self._spare = SPARE * limit
+            self._spare = SPARE * (limit if limit < DEEP_CUT * self._whole else self._whole)
             quota = min(need, max(ROUND * cost / 4, min(ROUND * cost, need / 2)))
             if not (offers := [offer for offer in self._offers() if offer.saving > 0]):
                 return
