@@ -40,7 +40,9 @@ class Width(Move):
         for group in groups:
             if len(kept := _kept(search, group)) < 2:
                 continue
-            block = search.options.alignment(len(group.units) * group.channels)
+            block = search.options.alignment(width := len(group.units) * group.channels)
+            if cls.of_heads and width < 2 * block:  # else no head could go
+                block = block // 4 or 1
             block //= math.gcd(block, group.channels)
             kept = kept[np.argsort(losses[kept], kind="stable")]
             first = len(kept) % block or block
